@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from harness.plan.model import REPLICATE, SHARD, TENSOR
 
+KeyPath = tuple[str, ...]
+
 # Messages call the degrees what configs call them.
 DEGREE_KEY = {axis: f"{axis}_degree" for axis in (REPLICATE, SHARD, TENSOR)}
 SHORT_NAME = {REPLICATE: "replicate", SHARD: "shard", TENSOR: "tensor"}
@@ -32,3 +34,9 @@ def listed(items: Sequence[object], last: str = "and", limit: int = 12) -> str:
     if len(items) > limit:
         words.append(f"{len(items) - limit} more")
     return words[0] if len(words) == 1 else f"{', '.join(words[:-1])} {last} {words[-1]}"
+
+
+def dotted(path: KeyPath) -> str:
+    """A place in a config, as an override would name it."""
+    words = (key if isinstance(key, str) else brief(key) for key in path)
+    return ".".join(word if word.isprintable() and len(word) < 80 else brief(word) for word in words)
