@@ -15,6 +15,13 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
 _MAX_NUMBER_LENGTH = 100  # converting a longer one takes quadratic time
+_TOO_DEEP = f"Line {{}}: the nesting passes the limit of {MAX_DEPTH} levels."
+_HINTS = {
+    r" *\t": "is indented with a tab: use spaces",
+    r"[^#]*\xa0": "has a no-break space: use a plain one",
+    r" *(//|/\*)": "is a comment in a style that neither has: use #",
+    r"```": "is a Markdown fence: remove it",
+}
 _TAG = "tag:yaml.org,2002:"
 
 if TYPE_CHECKING or not yaml.__with_libyaml__:
@@ -74,9 +81,20 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     if error.problem_mark is None:
         return f"Not valid YAML or JSON: {cause}."
     number = error.problem_mark.line + 1
-    line = "".join(text.splitlines()[number - 1 : number])
-    hint = " Indent with spaces, not tabs." if line.lstrip(" ").startswith("\t") else ""
-    return f"Not valid YAML or JSON at line {number}, {brief(line.strip())}: {cause}.{hint}"
+    if "maximum nesting depth" in cause:  # libyaml reads ahead, so it can meet its own limit first
+        return _TOO_DEEP.format(number)
+    lines = text.splitlines()
+    line = "".join(lines[number - 1 : number]).strip()
+    return f"Not valid YAML or JSON at line {number}, {brief(line)}: {cause}.{_hint(lines[:number])}"
+
+
+def _hint(lines: list[str]) -> str:
+    """Look for a cause that is hard to see, which may lie a line before the parser gave up."""
+    for number, line in list(enumerate(lines, 1))[-2:]:
+        for pattern, cure in _HINTS.items():
+            if re.match(pattern, line):
+                return f" Line {number} {cure}."
+    return ""
 
 
 def _check_limits(text: str) -> None:
@@ -106,7 +124,7 @@ def _check_limits(text: str) -> None:
             values += size
             deepest[-1] = max(deepest[-1], len(opened) + depth)
         if deepest[-1] > MAX_DEPTH:
-            raise PlanError(f"Line {_line(event)}: the nesting passes the limit of {MAX_DEPTH} levels.")
+            raise PlanError(_TOO_DEEP.format(_line(event)))
         if values > MAX_VALUES:
             raise PlanError(
                 f"Line {_line(event)}: with its aliases expanded, the file passes the limit of "
