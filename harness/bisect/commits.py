@@ -36,7 +36,7 @@ class Git:
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,
-                errors="replace",
+                errors="surrogateescape",
             )
         except FileNotFoundError as error:
             raise BisectError("git is not installed, and searching commits needs it.") from error
@@ -59,7 +59,9 @@ class Git:
 
 
 class Commits:
-    def __init__(self, repo: Path, packages: Sequence[str], scratch: Path) -> None:
+    def __init__(
+        self, repo: Path, packages: Sequence[str], probe_files: Sequence[Path], scratch: Path
+    ) -> None:
         self._users = Git(repo)  # only ever read
         found = self._users.attempt("rev-parse", "--git-common-dir")
         if found.returncode:
@@ -70,6 +72,11 @@ class Commits:
         self._prefix = PurePosixPath(self._users("rev-parse", "--show-prefix"))
         self._named = [import_name(package) for package in packages]
         self._expected = set(self._named)
+        # A probe that is committed beside the package is the user's, and no part of a revision.
+        self._probe_files = {
+            os.path.normpath(self._prefix / os.path.relpath(file.resolve(), repo.resolve()))
+            for file in probe_files
+        }
 
         self._git = Git(scratch / "tree")
         self._git.folder.mkdir()
@@ -119,7 +126,7 @@ class Commits:
         return GitBisect(self._git, old, new)
 
     def _packages(self, commit: str) -> dict[str, str]:
-        files = self._git("ls-tree", "-r", "-z", "--name-only", commit).split("\0")
+        files = set(self._git("ls-tree", "-r", "-z", "--name-only", commit).split("\0")) - self._probe_files
         for top in (self._prefix, PurePosixPath()):
             found = find_packages(files, [str(top / "src"), str(top)], self._named)
             if found:

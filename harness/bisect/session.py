@@ -70,7 +70,7 @@ def _open_trial(request: Request) -> Iterator[Trial]:
         scratch = Path(name).resolve()
         history: History
         if request.repo is not None:
-            history = Commits(request.repo, request.packages, scratch)
+            history = Commits(request.repo, request.packages, request.probe.files(), scratch)
         elif len(request.packages) > 1:
             raise BisectError("Releases are searched for one --package at a time.")
         else:

@@ -5,6 +5,7 @@ import math
 import re
 import signal
 import traceback
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ class _Command(click.Command):
         for number in (signal.SIGTERM, signal.SIGHUP):  # clear up as after Ctrl-C, unless under nohup
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, signal.default_int_handler)
+                ctx.call_on_close(partial(signal.signal, number, signal.SIG_DFL))
         try:
             status = super().invoke(ctx)
         except KeyboardInterrupt:
