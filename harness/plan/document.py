@@ -11,6 +11,7 @@ from harness.plan.wording import KeyPath, brief, dotted
 
 MAX_INTERPOLATIONS = 200
 MAX_INTERPOLATION_LENGTH = 1000
+MAX_INTERPOLATED_TEXT = 10_000  # the grammar's parser is slow
 ABSENT: Any = object()
 
 _PARAMETERS = "parameters"  # a launcher's file hands this part to the trainer, as a file of its own
@@ -26,7 +27,7 @@ class Document:
         self._read: set[KeyPath] = set()
         self._resolving: list[KeyPath] = []
         self._resolved: dict[KeyPath, Any] = {}
-        self._values = self._interpolations = 0
+        self._values = self._interpolations = self._characters = 0
 
     def peek(self, path: KeyPath) -> Any:
         """The value at a path, or ABSENT. Whatever lies inside it stays unresolved."""
@@ -137,6 +138,11 @@ class Document:
         self._interpolations += max(1, text.count("${"))
         if self._interpolations > MAX_INTERPOLATIONS:
             raise PlanError(f"{dotted(path)}: past the limit of {MAX_INTERPOLATIONS} interpolations.")
+        self._characters += len(text)
+        if self._characters > MAX_INTERPOLATED_TEXT:
+            raise PlanError(
+                f"{dotted(path)}: the interpolations pass the limit of {MAX_INTERPOLATED_TEXT:,} characters."
+            )
         try:
             value = GrammarVisitor(look_up, call, memo=None).visit(parse(text, *rule))
         except OmegaConfBaseException as error:

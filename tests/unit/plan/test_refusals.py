@@ -194,6 +194,7 @@ PAST_A_LIMIT = {
     "growing text": (chain("x", "${PREVIOUS}${PREVIOUS}", 12), "limit of 1000 characters"),
     "growing lists": (chain("1", "['${PREVIOUS}', '${PREVIOUS}', '${PREVIOUS}']", 14), "limit on values"),
     "interpolations": ("a: 1\nfsdp_config: {ignored_modules: [" + "'${a}'," * 201 + "]}", "limit of 200"),
+    "their text": (chain("1", "${oc.select:PREVIOUS," + "x" * 900 + "}", 12), "limit of 10,000 characters"),
     "a chain of them": (chain("1", "${PREVIOUS}", 150), "nest too deeply"),
     "world size": (EMPTY + "gpu_num: 1048577", "from 1 to 1048576"),
     "a long number": (EMPTY + "gpu_num: 1" + ":1" * 100_000, "must be a whole number"),
