@@ -135,7 +135,8 @@ def _notes(result: Result) -> list[str]:
         pin = _step_at(result, revision.id).torch_pin
         if excludes(pin, result.torch):
             notes.append(
-                f"{_short(revision.id)} asks for torch{pin}, which excludes the torch {result.torch} in use.\n"
+                f"{_short(revision.id)} asks for torch{pin}, "
+                f"which excludes the torch {result.torch} in use.\n"
                 "To rule that out as the cause, choose another environment with --python."
             )
     if result.candidates and result.bad.failures < result.bad.runs:
