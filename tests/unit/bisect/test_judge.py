@@ -107,3 +107,8 @@ def test_repeats_combine(verdicts, combined):
 def test_pass_counts_only_if_the_failing_test_ran(passed, skipped, verdict):
     bad_end = Outcome("bad", failed=["a::it"])
     assert in_view_of(Outcome("good", passed=passed, skipped=skipped), bad_end).verdict == verdict
+
+
+def test_unknown_pytest_option_is_named():
+    log = "ERROR: usage: python -m pytest\npython -m pytest: error: unrecognized arguments: --x\n  ini: -"
+    assert "unrecognized arguments: --x" in judge_pytest(Evidence(4, log=log), None).detail
