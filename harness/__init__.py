@@ -8,16 +8,42 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from harness.checks.api import assert_checkpoint_round_trips, assert_trains_like_one_process
+    from harness.checks.simulate import simulate
+    from harness.errors import ColdGroup, Deadlock, Mismatch, RankDied, RunError, RunTimeout
+    from harness.launch.api import run
+    from harness.mesh import build_mesh, device, warm_up
     from harness.plan import MeshPlan, PlanError, load_plan, plan_mesh
+    from harness.watch.warm import expect_warm_groups
 
 __all__ = [
+    "ColdGroup",
+    "Deadlock",
     "MeshPlan",
+    "Mismatch",
     "PlanError",
+    "RankDied",
+    "RunError",
+    "RunTimeout",
+    "assert_checkpoint_round_trips",
+    "assert_trains_like_one_process",
+    "build_mesh",
+    "device",
+    "expect_warm_groups",
     "load_plan",
     "plan_mesh",
+    "run",
+    "simulate",
+    "warm_up",
 ]
 
 _HOMES = {
+    "harness.checks.api": ("assert_checkpoint_round_trips", "assert_trains_like_one_process"),
+    "harness.checks.simulate": ("simulate",),
+    "harness.errors": ("ColdGroup", "Deadlock", "Mismatch", "RankDied", "RunError", "RunTimeout"),
+    "harness.launch.api": ("run",),
+    "harness.mesh": ("build_mesh", "device", "warm_up"),
+    "harness.watch.warm": ("expect_warm_groups",),
     "harness.plan": ("MeshPlan", "PlanError", "load_plan", "plan_mesh"),
 }
 

@@ -1,0 +1,122 @@
+"""Everything that depends on the torch version, chosen by probing where that is possible."""
+
+import functools
+import json
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_REDUCE_OPS = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
+_asked = threading.local()
+
+# From 2.8, a group made with `device_id` serves send and recv from its own communicator.
+# Only NCCL could be probed for this.
+EAGER_GROUPS_SERVE_PAIRS = bool(torch.__version__ >= "2.8")
+
+
+def below_backend_select() -> Any:
+    """The dispatch keys that a BackendSelect kernel hands a call on to."""
+    return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+
+@functools.cache
+def gloo_can_average() -> bool:
+    """Without AVG, gloo's all_reduce raises, and its reduce_scatter sums in silence."""
+    gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    average = dist.AllreduceOptions()
+    average.reduceOp = dist.ReduceOp.AVG  # type: ignore[assignment]
+    backend = gloo(dist.HashStore(), 0, 1, options)
+    try:
+        backend.allreduce([torch.ones(1)], average).wait()
+    except RuntimeError:
+        return False
+    return True
+
+
+def average_by_summing(arguments: dict[str, Any], group_size: int) -> None:
+    """Turn a c10d op's AVG into a SUM of divided inputs, which needs no step after the wait."""
+    with torch.no_grad():
+        for tensor in arguments.get("tensors", ()):  # an in-place op
+            tensor.div_(group_size)
+        for name in arguments.keys() & {"input_tensor", "input_tensors", "inputs"}:
+            arguments[name] = torch.utils._pytree.tree_map(lambda part: part / group_size, arguments[name])
+    arguments["reduce_op"] = torch.classes.c10d.ReduceOp()  # SUM
+
+
+def give_cpu_streams_events() -> None:
+    """HSDP waits on the event that `record_event` returns, and older CPU streams return None."""
+    stream: Any = torch.cpu.Stream
+    if stream().record_event() is None:
+        stream.record_event = lambda self, event=None: event or torch.cpu.Event()
+
+
+@functools.cache
+def _kernels_see_reduce_ops() -> bool:
+    return hasattr(torch.classes.c10d.ReduceOp(), "op")
+
+
+def reduce_op_name(boxed: Any) -> str:
+    """The name of the reduce op that a c10d kernel was given."""
+    if _kernels_see_reduce_ops():
+        return _REDUCE_OPS[boxed.op()]
+    return getattr(_asked, "op", "SUM")  # the one caller that we do not see, DDP's reducer, sums
+
+
+def expose_reduce_ops() -> torch.library.Library | None:
+    """Where a kernel cannot read its reduce op, note it on the way in. Keep the result alive."""
+    if _kernels_see_reduce_ops():
+        return None
+    for name in dir(dist.ProcessGroup):
+        if "reduce" in name and not name.startswith("__"):
+            setattr(dist.ProcessGroup, name, _noting(getattr(dist.ProcessGroup, name)))
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        if namespace == "_c10d_functional" and "reduce" in name:
+            library.impl(name, _noting(_hand_on(name)), "BackendSelect", with_keyset=True)
+    return library
+
+
+def _hand_on(name: str) -> Callable[..., Any]:
+    op, below = getattr(torch.ops._c10d_functional, name).default, below_backend_select()
+    return lambda keys, *args, **kwargs: op.redispatch(keys & below, *args, **kwargs)
+
+
+def _noting(function: Callable[..., Any]) -> Callable[..., Any]:
+    def noted(*args: Any, **kwargs: Any) -> Any:
+        for argument in (*args, *kwargs.values()):
+            op = getattr(argument, "reduceOp", argument)
+            if isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType):
+                _asked.op = _REDUCE_OPS[int(getattr(op, "op", op))]  # type: ignore[arg-type]
+            elif isinstance(op, str) and op.upper() in _REDUCE_OPS.values():
+                _asked.op = op.upper()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _asked.op = "SUM"
+
+    return torch.compiler.disable(noted)  # type: ignore[no-any-return]
+
+
+def flight_recorder_environment() -> dict[str, str]:
+    """Flight Recorder's switch, under the name that this torch reads."""
+    renamed = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
+    return {"TORCH_FR_BUFFER_SIZE" if renamed else "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
+
+
+def flight_recorder_dump() -> dict[str, Any] | None:
+    """NCCL's own record of this rank's recent calls, if this torch has NCCL."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
+    return json.loads(dump()) if dump else None
+
+
+def join_fake_world(rank: int, world_size: int) -> None:
+    """Make a default group whose collectives do nothing. torch keeps that backend among its test helpers."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)

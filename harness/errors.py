@@ -1,0 +1,38 @@
+"""What the harness finds. Misuse is a ValueError or a TypeError, never one of these."""
+
+
+class RunError(Exception):
+    """A run failed for a reason other than a rank's own exception. `str(error)` is the whole report."""
+
+
+class Deadlock(RunError):
+    """Ranks wait for a call that cannot come."""
+
+
+class Mismatch(RunError):
+    """Members of a group met with calls that do not fit together."""
+
+
+class RankDied(RunError):
+    """A rank's process ended before it reported a result."""
+
+
+class RunTimeout(RunError):
+    """The deadline passed."""
+
+
+class ColdGroup(AssertionError):
+    """A group was first used inside `expect_warm_groups()`."""
+
+
+class BackendUnavailable(RuntimeError):
+    """The backend that was asked for cannot run on this machine."""
+
+
+class WrongHardware(BackendUnavailable):
+    """The backend works, but not for this run's size or kind. Under pytest this is a skip."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Like `error.add_note`, which Python 3.10 lacks."""
+    error.__dict__["__notes__"] = [*getattr(error, "__notes__", ()), note]

@@ -1,0 +1,74 @@
+"""What the supervisor, the fork server and the ranks say to each other, beside the watch's records."""
+
+from typing import Any, NamedTuple
+
+from harness.launch.options import Options
+
+
+class Start(NamedTuple):
+    """The first thing that a new process reads: who to be."""
+
+    environment: dict[str, str]
+    folder: str
+    path: list[str]
+    argv: list[str]
+    entry: str  # "module:function", called with the channel, `argument` and any extra descriptors
+    argument: Any
+
+
+class Ready(NamedTuple):
+    problem: str | None = None  # why this server must not be forked
+
+
+class Forked(NamedTuple):
+    tag: int
+    pid: int
+
+
+class Exited(NamedTuple):
+    tag: int
+    code: int  # negative for a signal
+
+
+class Source(NamedTuple):
+    """Where the caller found a module."""
+
+    file: str | None
+    package_path: list[str] | None
+    code: bytes | None = None  # marshalled, if pytest rewrote its assertions
+
+
+class Job(NamedTuple):
+    options: Options
+    backend: str
+    body: bytes  # a pickled function of no arguments
+    sources: dict[str, Source]
+    coverage: dict[str, Any] | None
+    makes_world: bool  # False for a script, which calls init_process_group itself
+
+
+class Probe(NamedTuple):
+    flight_recorder: bool = False
+
+
+class FlightRecord(NamedTuple):
+    dump: dict[str, Any]
+
+
+class Failed(NamedTuple):
+    time: float
+    summary: str  # one line
+    text: str  # the whole traceback
+    payload: bytes | None = None  # the pickled exception, or pytest's report
+    excused: str | None = None  # "skipped" or "xfailed": no reason to stop the other ranks
+    knock_on: bool = False  # it looks like the result of another rank's end
+
+
+class Died(NamedTuple):
+    time: float
+    how: str
+    stack: list[str]
+
+
+class Done(NamedTuple):
+    value: bytes | None  # pickled; None after a failure

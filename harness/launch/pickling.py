@@ -1,0 +1,132 @@
+"""Carries functions, values and exceptions between processes."""
+
+import io
+import marshal
+import pickle
+import re
+import sys
+import time
+import traceback
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+from tblib import Traceback, pickling_support
+
+from harness.errors import RunError
+from harness.launch.messages import Failed
+
+_BROKEN_CONNECTION = re.compile(
+    r"(gloo|Gloo|Dist\w+Error|NCCL|nccl).*"
+    r"(Connection (closed|reset|refused|was likely closed)|Broken pipe|[Ss]ocket.* closed"
+    r"|remote process exited|[Ff]ailed to recv|(Read|writev|recv) error|communicator was aborted)"
+)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.modules: set[str] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle may drop the file name, and reports need it
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, ModuleType):
+            self.modules.add(value.__name__)
+        elif isinstance(value, FunctionType | type):
+            self.modules.add(value.__module__)
+            # pytest's outcomes claim to be builtins, so they would come back as look-alike classes.
+            if getattr(sys.modules.get("_pytest.outcomes"), value.__name__, None) is value:
+                return _pytest_outcome, (value.__name__,)
+        return super().reducer_override(value)
+
+
+def _pytest_outcome(name: str) -> Any:
+    from _pytest import outcomes
+
+    return getattr(outcomes, name)
+
+
+def dumps(value: object) -> bytes:
+    return dumps_with_modules(value)[0]
+
+
+def dumps_with_modules(value: object) -> tuple[bytes, set[str]]:
+    """Also the names of the modules that the pickle mentions."""
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    return file.getvalue(), pickler.modules
+
+
+def summarise(error: BaseException) -> str:
+    lines = [
+        line for line in "".join(traceback.format_exception_only(error)).splitlines() if line[:1].strip()
+    ]
+    return lines[0][:300]
+
+
+def is_knock_on(error: BaseException) -> bool:
+    """Whether this is what torch raises when a peer has gone."""
+    seen: list[BaseException] = []
+    cause: BaseException | None = error
+    while cause is not None and cause not in seen:
+        seen.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    # An error raised before the connection broke, with a collective in its `finally`, is the cause.
+    return any(_BROKEN_CONNECTION.search(line) for line in traceback.format_exception_only(seen[-1]))
+
+
+def failure_of(error: BaseException) -> Failed:
+    """A rank's exception, as a message."""
+    now = time.time()
+    frames = error.__traceback__
+    while frames and frames.tb_next and _is_ours(frames.tb_frame.f_globals.get("__name__", "")):
+        frames = frames.tb_next
+    error.__traceback__ = frames
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    excused = "skipped" if kinds & {"Skipped", "SkipTest"} else "xfailed" if "XFailed" in kinds else None
+    text = "".join(traceback.format_exception(error))
+    return Failed(now, summarise(error), text, _pickled(error), excused, is_knock_on(error))
+
+
+def _is_ours(module: str) -> bool:
+    return module.startswith("harness.launch.") or module == "runpy"
+
+
+def _pickled(error: BaseException) -> bytes | None:
+    try:
+        pickling_support.install(error)
+        whole = dumps(error)
+        pickle.loads(whole)
+        return whole
+    except Exception:
+        pass
+    try:  # it holds something unpicklable: keep its type, its words and its traceback
+        return dumps(_StandIn(error))
+    except Exception:
+        return None
+
+
+class _StandIn:
+    def __init__(self, error: BaseException) -> None:
+        self._parts = type(error), str(error), Traceback(error.__traceback__).as_dict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, self._parts
+
+
+def _rebuild(kind: type[BaseException], message: str, frames: dict[str, Any]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = (message,)
+    str(error)  # raises if the class needs the attributes that were lost
+    return error.with_traceback(Traceback.from_dict(frames).as_traceback())
+
+
+def exception_in(failure: Failed) -> BaseException:
+    """The rank's own exception, or a RunError with its text if it cannot be made here."""
+    try:
+        error: BaseException = pickle.loads(failure.payload or b"")
+    except Exception:
+        return RunError(f"A rank raised an exception that cannot be pickled.\n\n{failure.text}")
+    return error

@@ -1,0 +1,82 @@
+"""Which frames are the user's, and how a place is written."""
+
+import functools
+import linecache
+import os
+import sysconfig
+from enum import Enum, auto
+from pathlib import Path
+from types import FrameType
+
+from harness.watch.records import Frame, Site
+
+_MOST_FRAMES = 12
+_HARNESS = Path(__file__).parent.parent
+_START_OF_A_RANK = str(_HARNESS / "launch" / "child.py")
+_STDLIB = Path(sysconfig.get_path("stdlib"))
+_PLUMBING = {"torch", "_pytest", "pytest", "pluggy", "hypothesis", "xdist", "execnet"}
+
+
+class Origin(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    PLUMBING = auto()  # torch, pytest and our own machinery
+    STDLIB = auto()
+
+
+@functools.cache
+def origin(file: str) -> Origin:
+    path = Path(file)
+    if path.is_relative_to(_HARNESS):
+        runs_as_a_program = path.relative_to(_HARNESS).parts[0] in (
+            "checks",
+            "subjects",
+            "composer",
+            "mesh.py",
+        )
+        return Origin.LIBRARY if runs_as_a_program else Origin.PLUMBING
+    for folder, package in zip(path.parts, path.parts[1:], strict=False):
+        if folder in ("site-packages", "dist-packages"):
+            return Origin.PLUMBING if package in _PLUMBING else Origin.LIBRARY
+    if path.is_relative_to(_STDLIB) or file.startswith("<frozen"):
+        return Origin.STDLIB
+    return Origin.PLUMBING if path.parts[-2:] == ("bin", "pytest") else Origin.USER
+
+
+def site_of(innermost: FrameType | None) -> Site:
+    """The user's frames of a stack; failing that a library's; failing that any."""
+    return (
+        _frames_from(innermost, Origin.USER)
+        or _frames_from(innermost, Origin.LIBRARY)
+        or _frames_from(innermost)
+    )
+
+
+def _frames_from(frame: FrameType | None, wanted: Origin | None = None) -> Site:
+    found: list[Frame] = []
+    while frame is not None and len(found) < _MOST_FRAMES:
+        code = frame.f_code
+        if code.co_filename == _START_OF_A_RANK:  # below it lies the fork server's stack
+            break
+        if wanted is None or origin(code.co_filename) is wanted:
+            found.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+        frame = frame.f_back
+    return tuple(found)
+
+
+def place(site: Site) -> str:
+    """`train.py:52`, for the innermost frame."""
+    if not site:
+        return "an unknown line"
+    file, line, _ = site[0]
+    return f"{file.removeprefix(f'{Path.cwd()}{os.sep}')}:{line}"
+
+
+def show_site(site: Site) -> list[str]:
+    """A line for each frame, with its source."""
+    places = [f"{place((frame,))} in {frame[2]}" for frame in site]
+    width = max(map(len, places), default=0)
+    return [
+        f"{where:<{width}}    {linecache.getline(file, line).strip()}".rstrip()
+        for where, (file, line, _) in zip(places, site, strict=True)
+    ]

@@ -1,0 +1,81 @@
+"""What ranks tell the watch. Plain data, so that verdicts can be pure functions of it."""
+
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+Frame = tuple[str, int, str]  # file, line, function
+Site = tuple[Frame, ...]  # innermost first
+Terms = tuple[tuple[str, Any], ...]  # what every member must agree on, by name
+Slot = tuple[str, int]  # a lane, and a position in it
+
+# A program that sets a timeout below this means to see it expire. A longer one is a safety net.
+SHORT_TIMEOUT = 30.0
+MAKE_GROUP = "new_group"
+
+
+class Call(NamedTuple):
+    """One rank's side of one operation.
+
+    A lane is a sequence that its members must go through in step: a group's collectives, one
+    direction of one pair, or the making of one group.
+    """
+
+    rank: int
+    number: int  # counts this rank's calls, from 1
+    lane: str
+    position: int  # counts this rank's calls in the lane, from 1
+    members: tuple[int, ...]
+    op: str
+    group: str = "world"
+    terms: Terms = ()
+    site: Site = ()
+    time: float = 0.0
+    needs_all: bool = True  # False if it may finish before every member has come
+    first_use: bool = False  # it blocks its thread until the communicator is made
+    on_device: bool = False
+    splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # sent to and expected from each member
+    settles: Slot | None = None  # the receive from any rank that turned out to be this
+
+    @property
+    def slot(self) -> Slot:
+        return self.lane, self.position
+
+
+class Span(NamedTuple):
+    """A thread enters a call or a wait for it, or leaves (`name` is None). Only traces use these."""
+
+    thread: int
+    time: float
+    name: str | None
+    group: str = ""
+    site: Site = ()
+
+
+class Doing(Enum):
+    ACTIVE = auto()  # may make a call unprompted
+    WAITS = auto()  # for one known call
+    BLOCKED = auto()  # inside torch or behind the device: only a call's end wakes it
+    PARKED = auto()  # on a lock or queue: another thread could wake it, and it may then make a call
+    TICKS = auto()  # makes no calls, but wakes unprompted and could wake a parked thread
+    IDLE = auto()  # makes no calls and wakes nobody
+
+
+class ThreadState(NamedTuple):
+    name: str
+    doing: Doing
+    site: Site = ()
+    call: int | None = None  # the number of the call that it WAITS for
+    handling: str | None = None  # the exception that it is in the middle of
+
+
+class RankState(NamedTuple):
+    """A rank's answer to a probe."""
+
+    rank: int
+    calls: int  # how many it has made
+    threads: tuple[ThreadState, ...]  # the main thread first
+    unfinished: frozenset[int] = frozenset()  # numbers of calls not known to have finished
+    expiring: frozenset[int] = frozenset()  # those of them with a short timeout
+    busy: bool = False  # torch's own threads are at work, so a call may be about to finish
+    ended: str | None = None  # how the program ended: "returned", "skipped" or "failed"
+    finished: bool = False  # it has also seen out its threads and its device work

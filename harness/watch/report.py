@@ -1,0 +1,187 @@
+"""The words of the watch's reports."""
+
+from harness.watch.frames import place, show_site
+from harness.watch.ledger import Ledger, Meeting, differences
+from harness.watch.records import MAKE_GROUP, Call, Doing, RankState, ThreadState
+from harness.watch.verdict import States, Waits, pending
+from harness.wording import fold, name_ranks, rank_table, spans
+
+_MOST_CALLS = 4  # shown for one rank
+_PAIR_OPS = ("send", "recv")
+
+
+def deadlock(ledger: Ledger, states: States, stuck: Waits, world_size: int) -> str:
+    wait = "waits" if len(stuck) == 1 else "wait"
+    headline = f"Deadlock: {len(stuck)} of {world_size} ranks {wait} for a call that cannot come."
+    return _paragraphs(
+        headline, picture(ledger, states, world_size), _parting(ledger, stuck), _race(ledger, stuck)
+    )
+
+
+def abandoned(ledger: Ledger, states: States, left: Waits, world_size: int) -> str:
+    headline = f"Deadlock: every rank returned, but {name_ranks(left)} started work that can never finish."
+    return _paragraphs(headline, picture(ledger, states, world_size), _parting(ledger, left))
+
+
+def mismatch(ledger: Ledger, meeting: Meeting, states: States) -> str:
+    first = next(iter(meeting.values()))
+    names = dict.fromkeys(name for call in meeting.values() for name in differences(call, meeting))
+    what = " and ".join(name if name.endswith("s") else f"{name}s" for name in names)
+    if first.op == MAKE_GROUP:
+        headline = (
+            "Mismatch: ranks make different groups at one turn. All must make every group, in one order."
+        )
+    else:
+        headline = f"Mismatch: ranks meet with different {what} at call #{first.position} on {_group(first)}."
+    rows = {
+        rank: [_arguments(meeting[rank]), *show_site(meeting[rank].site), *_handling(states.get(rank))]
+        for rank in sorted(meeting)
+    }
+    rows |= {rank: ["not there yet"] for rank in first.members if rank not in meeting}
+    return _paragraphs(headline, rank_table(rows), _drift(ledger, first))
+
+
+def picture(ledger: Ledger, states: States, world_size: int) -> str:
+    """Where every rank is."""
+    waits = pending(ledger, states)
+    return rank_table(
+        {
+            rank: _whereabouts(ledger, states[rank], waits[rank]) if rank in states else _silent(ledger, rank)
+            for rank in range(world_size)
+        }
+    )
+
+
+def _paragraphs(*paragraphs: str) -> str:
+    return "\n\n".join(filter(None, paragraphs))
+
+
+def _group(call: Call) -> str:
+    return f"{call.group} [{spans(call.members)}]"
+
+
+def _name(call: Call) -> str:
+    if call.op == MAKE_GROUP:
+        return f"the making of {_group(call)}"
+    if call.first_use and not call.on_device:
+        return f"the first use of {_group(call)}, by {call.op}"
+    return f"{call.op} #{call.position} on {_group(call)}"
+
+
+def _data(call: Call) -> list[str]:
+    terms = dict(call.terms)
+    parts = [f"{terms['dtype']}[{str(terms.get('size', '')).strip('()')}]"] if "dtype" in terms else []
+    if call.splits:
+        parts.append(f"sending {list(call.splits[0])}, expecting {list(call.splits[1])}")
+    return parts
+
+
+def _arguments(call: Call) -> str:
+    if call.op == MAKE_GROUP:
+        return f"{MAKE_GROUP} of {_group(call)}"
+    choices = [f"{name} {value}" for name, value in call.terms if name in ("reduce op", "root")]
+    return ", ".join([call.op, *_data(call), *choices])
+
+
+def _awaited(ledger: Ledger, call: Call) -> str:
+    missing = ledger.missing(call)
+    anyone = "any of " if call.op == "recv" and not call.needs_all and len(missing) > 1 else ""
+    return ", ".join([_name(call), *_data(call), f"for {anyone}{name_ranks(missing)}"])
+
+
+def _last_call(ledger: Ledger, rank: int) -> str:
+    call = ledger.latest.get(rank)
+    if call is None or (call.op == MAKE_GROUP and call.group == "world"):
+        return "before any call"
+    return f"after {_name(call)} at {place(call.site)}"
+
+
+def _silent(ledger: Ledger, rank: int) -> list[str]:
+    return [f"gave no answer; last heard of {_last_call(ledger, rank)}"]
+
+
+def _handling(state: RankState | None) -> list[str]:
+    threads = state.threads if state and not state.ended else ()
+    return [f"while handling {thread.handling}" for thread in threads if thread.handling]
+
+
+def _whereabouts(ledger: Ledger, state: RankState, calls: list[Call]) -> list[str]:
+    unshown = {call.number: call for call in calls}
+    main, *others = state.threads
+    lines = []
+    if state.ended:
+        lines.append(f"{state.ended} {_last_call(ledger, state.rank)}")
+    if not state.finished:
+        lines += _thread(ledger, main, unshown, "exiting" if state.ended else "")
+    for thread in others:
+        if thread.doing is not Doing.IDLE or (state.ended and not state.finished):
+            lines += _thread(ledger, thread, unshown, f"thread {thread.name!r}")
+    for call in list(unshown.values())[:_MOST_CALLS]:
+        lines += [f"unfinished: {_awaited(ledger, call)}", *show_site(call.site)]
+    if len(unshown) > _MOST_CALLS:
+        lines.append(f"and {len(unshown) - _MOST_CALLS} more unfinished calls")
+    return lines + _handling(state)
+
+
+def _thread(ledger: Ledger, thread: ThreadState, unshown: dict[int, Call], prefix: str) -> list[str]:
+    call = unshown.pop(thread.call or 0, None)
+    if call:
+        status = f"waiting in {_awaited(ledger, call)}"
+    else:
+        status = (
+            "running or sleeping"
+            if thread.doing in (Doing.ACTIVE, Doing.TICKS) and not thread.call
+            else "blocked"
+        )
+    lines = [f"{prefix}: {status}" if prefix else status, *show_site(thread.site)]
+    if call and call.site != thread.site:
+        lines += ["started at", *show_site(call.site)]
+    return lines
+
+
+def _parting(ledger: Ledger, stuck: Waits) -> str:
+    """The first call that some member did not make, and what that member did instead."""
+    first = min(
+        (call for calls in stuck.values() for call in calls), key=lambda call: (call.number, call.rank)
+    )
+    unmatched = ledger.unmatched()
+    did = {
+        rank: f"came to it at {place(call.site)}" for rank, call in sorted(ledger.open[first.slot].items())
+    }
+    for rank in ledger.missing(first):
+        instead = unmatched.get(rank)
+        did[rank] = f"went to {_name(instead[0])} at {place(instead[0].site)}" if instead else "never came"
+    sides = "; ".join(f"{name_ranks(ranks)} {what}" for ranks, what in fold(did))
+    return _paragraphs(f"The histories part at {_name(first)}: {sides}.", _drift(ledger, first))
+
+
+def _drift(ledger: Ledger, call: Call) -> str:
+    meeting = ledger.drift.get(call.lane)
+    if not meeting:
+        return ""
+    lines = {rank: place(meeting[rank].site) for rank in sorted(meeting)}
+    sides = "; ".join(f"{name_ranks(ranks)} at {where}" for ranks, where in fold(lines))
+    return f"They have met from different lines since {_name(next(iter(meeting.values())))}: {sides}."
+
+
+def _race(ledger: Ledger, stuck: Waits) -> str:
+    """A first use is a race only if its absent member is itself held up, not if it has left."""
+    racing = [
+        call
+        for calls in stuck.values()
+        for call in calls
+        if call.first_use and any(rank in stuck for rank in ledger.missing(call))
+    ]
+    if not racing:
+        return ""
+    lines = [
+        f"This is a first-use race on {' and '.join(sorted({_group(call) for call in racing}))}.",
+        "A lazy group blocks its first caller until every member arrives, even with async_op=True.",
+        "Call harness.warm_up(mesh) as soon as the mesh is made.",
+        "If it still hangs after that, the order of the calls is itself at fault.",
+    ]
+    if any(call.op in _PAIR_OPS for call in racing):
+        lines.append(
+            "A lone send or recv has a communicator of its own: after warm_up, use batch_isend_irecv."
+        )
+    return "\n".join(lines)

@@ -1,0 +1,182 @@
+"""Intercepts every collective, wait and group creation in this process, whoever makes it.
+
+Collectives are caught in the dispatcher, because DTensor and DDP's reducer never pass through
+`torch.distributed`'s Python functions. Listeners subclass `Listener`.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from harness import compat
+from harness.watch import groups
+from harness.watch.frames import site_of
+from harness.watch.records import Site
+from harness.watch.signatures import OPS, POINT_TO_POINT, Signature, signature
+
+
+class Use(NamedTuple):
+    """A call that is about to reach its backend."""
+
+    group: groups.Group
+    signature: Signature
+    site: Site
+    on_device: bool  # NCCL serves it
+    cold: bool  # no collective has used the group on that backend
+    peer: int | None  # of a send or recv, by global rank; None for a recv from any rank
+    tag: int
+    timeout: float | None
+    batched: bool  # part of `batch_isend_irecv`
+
+    @property
+    def is_pair(self) -> bool:
+        """NCCL gives such a call a communicator of two ranks, apart from its group's."""
+        return self.signature.op in POINT_TO_POINT and not self.batched
+
+
+class Creation(NamedTuple):
+    """A group of which this rank is a member is about to be made."""
+
+    key: str
+    members: tuple[int, ...]
+    label: str
+    site: Site
+    timeout: float | None
+    world: tuple[int, int]
+
+
+class Listener:
+    """Each method stands around the real thing: it must call `proceed` and return its result."""
+
+    def call(self, use: Use, proceed: Callable[[], Any]) -> Any:
+        return proceed()
+
+    def wait(self, work: dist.Work, timeout: float | None, proceed: Callable[[], Any]) -> Any:
+        return proceed()
+
+    def create(self, creation: Creation, proceed: Callable[[], Any]) -> Any:
+        return proceed()
+
+
+listeners: list[Listener] = []  # outermost first
+_libraries: list[torch.library.Library | None] = []  # a library's kernels last as long as it does
+
+
+def install() -> None:
+    """Start intercepting, for the life of the process. Safe to call twice."""
+    if _libraries:
+        return
+    library = torch.library.Library("c10d", "IMPL")
+    _libraries.extend([library, compat.expose_reduce_ops()])
+    for name in OPS:
+        library.impl(name, _kernel(name), "BackendSelect", with_keyset=True)
+    _tap_waits()
+    _tap_creation()
+    groups.name_world_after_mesh_axes()
+    groups.note_earlier_use()
+
+
+def work_in(result: Any) -> dist.Work | None:
+    """The Work in what a c10d op returned. A blocking call on NCCL may have none."""
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+
+
+def _through(method: str, proceed: Callable[[], Any], *event: Any) -> Any:
+    for listener in reversed(listeners):
+        proceed = functools.partial(getattr(listener, method), *event, proceed)
+    return proceed()
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    op = getattr(torch.ops.c10d, name).default
+    names = [argument.name for argument in op._schema.arguments]
+    below = compat.below_backend_select()
+    must_average = not compat.gloo_can_average()
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        arguments = dict(zip(names, args, strict=False))
+        group = groups.group_of(dist.ProcessGroup.unbox(arguments["process_group"]))
+        made = signature(name, arguments, group.members) if group and not group.is_fake else None
+        if group is None or made is None or made.device == "meta":
+            return op.redispatch(keys & below, *args)
+        use = _describe(group, made, arguments)
+        if must_average and made.reduce_op == "AVG" and not use.on_device:
+            compat.average_by_summing(arguments, len(group.members))
+        result = _through("call", lambda: op.redispatch(keys & below, *arguments.values()), use)
+        if not use.is_pair:
+            group.warm.add(use.on_device)
+        return result
+
+    return torch.compiler.disable(kernel)  # type: ignore[no-any-return]
+
+
+def _describe(group: groups.Group, made: Signature, arguments: dict[str, Any]) -> Use:
+    on_device = group.has_nccl and made.device == "cuda"
+    peer = arguments.get("dst", arguments.get("src"))
+    milliseconds = arguments.get("timeout", -1)
+    return Use(
+        group,
+        made,
+        site=site_of(sys._getframe()),
+        on_device=on_device,
+        cold=on_device not in group.warm,
+        peer=group.members[peer] if peer is not None and 0 <= peer < len(group.members) else peer,
+        tag=0 if on_device else arguments.get("tag", 0),  # NCCL ignores tags
+        timeout=milliseconds / 1000 if milliseconds > 0 else None,
+        batched=made.op in POINT_TO_POINT and _called_from("batch_isend_irecv"),
+    )
+
+
+def _called_from(function: str) -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _seconds(timeout: timedelta | float | None) -> float | None:
+    return (timeout.total_seconds() if isinstance(timeout, timedelta) else timeout) or None
+
+
+def _tap_waits() -> None:
+    real = dist.Work.wait
+
+    def wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
+        timeout = _seconds(args[0] if args else kwargs.get("timeout"))
+        return _through("wait", lambda: real(work, *args, **kwargs), work, timeout)
+
+    dist.Work.wait = torch.compiler.disable(wait)  # type: ignore[method-assign]
+
+
+def _tap_creation() -> None:
+    # The world, new_group and every mesh axis are all made through this one function.
+    real = dist.distributed_c10d._new_process_group_helper
+    parameters = inspect.signature(real)
+
+    @functools.wraps(real)
+    def create(*args: Any, **kwargs: Any) -> Any:
+        given = parameters.bind(*args, **kwargs).arguments
+        is_world = not given["global_ranks_in_group"]
+        key = groups.key_for_new(given["group_name"], is_world)
+        if "fake" in str(given["backend"]) or given["group_rank"] is None:
+            return real(*args, **kwargs)
+        creation = Creation(
+            key,
+            members=tuple(given["global_ranks_in_group"] or range(given["group_size"])),
+            label=groups.label(given.get("group_desc")),
+            site=site_of(sys._getframe()),
+            timeout=_seconds(given.get("timeout")),
+            world=(given["group_rank"], given["group_size"])
+            if is_world
+            else (dist.get_rank(), dist.get_world_size()),
+        )
+        return _through("create", lambda: real(*args, **kwargs), creation)
+
+    dist.distributed_c10d._new_process_group_helper = create
