@@ -102,7 +102,7 @@ def name_world_after_mesh_axes() -> None:
     make = DeviceMesh.__init__
 
     @functools.wraps(make)
-    def make_and_name(mesh: DeviceMesh, *args: Any, **kwargs: Any) -> None:
+    def make_and_name(mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> None:
         make(mesh, *args, **kwargs)
         if kwargs.get("_init_backend", True) and mesh.mesh_dim_names and dist.is_initialized():
             for axis, size in zip(mesh.mesh_dim_names, mesh.shape, strict=True):
