@@ -1,0 +1,129 @@
+"""Saves sharded checkpoints on any mesh, and makes a failed load fail on every rank."""
+
+import functools
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from harness.composer.edits import around, swapped
+from harness.plan import REPLICATE, TENSOR
+from harness.shards import find_damage
+
+_MODULE = "composer.utils.checkpoint"
+_around_sharded_load = around(
+    f"{_MODULE}:load_sharded_checkpoint",
+    "source_path state logger object_store",
+    uses="device_mesh",
+    others=True,
+)
+
+
+@around(f"{_MODULE}:_save_checkpoint", "state save_filename", uses="device_mesh get_group", others=True)
+def _save_on_any_mesh(original: Callable[..., Any], state: Any, *args: Any, **kwargs: Any) -> Any:
+    with _replicas_hidden_if_irregular(state):
+        return original(state, *args, **kwargs)
+
+
+@_around_sharded_load
+def _download_on_any_mesh(original: Callable[..., Any], path: str, state: Any, *rest: Any) -> Any:
+    with _replicas_hidden_if_irregular(state):
+        return original(path, state, *rest)
+
+
+def _replicas_hidden_if_irregular(state: Any) -> AbstractContextManager[None]:
+    """Composer leaves the files to one replica, which it takes to be one shard group of the lowest ranks.
+
+    On any other mesh we hide the replicate axis. Every rank then takes part, and torch drops the copies.
+    """
+    mesh = state.device_mesh
+    if state.fsdp_config_version != 2 or REPLICATE not in mesh.mesh_dim_names:
+        return nullcontext()
+    if TENSOR not in mesh.mesh_dim_names and mesh.mesh.flatten().tolist() == list(range(mesh.size())):
+        return nullcontext()
+    return swapped(state, "device_mesh", mesh[mesh.mesh_dim_names[1:]])
+
+
+@_around_sharded_load
+def _name_damaged_shards(
+    original: Callable[..., Any], path: str, state: Any, logger: Any, store: Any, *rest: Any
+) -> Any:
+    if state.fsdp_config_version == 2 and store is None:
+        damage = [find_damage(Path(path)) if dist.get_rank() == 0 and Path(path).is_dir() else None]
+        dist.broadcast_object_list(damage, src=0)
+        # Where nodes have their own disks, rank 0 lacks the files of the others by design.
+        if damage[0] and _on_one_node():
+            raise RuntimeError(f"The checkpoint {path} is damaged: {damage[0]}.")
+    return original(path, state, logger, store, *rest)
+
+
+def _on_one_node() -> bool:
+    from composer.utils import dist as composer_dist
+
+    return bool(composer_dist.get_local_world_size() == dist.get_world_size())
+
+
+@around(
+    f"{_MODULE}:load_checkpoint", "path state", uses="download_checkpoint _restore_checkpoint", others=True
+)
+def _fail_together(original: Callable[..., Any], path: str, state: Any, *rest: Any) -> Any:
+    """If rank 0 cannot read a file that it alone loads, Composer leaves the others waiting for it."""
+    from composer.utils import checkpoint
+
+    if state.fsdp_config_version != 2 or not state.load_monolith_rank0_only:
+        return original(path, state, *rest)
+    with (
+        swapped(checkpoint, "download_checkpoint", _sharing_failure(checkpoint.download_checkpoint, path)),
+        swapped(checkpoint, "safe_torch_load", _announcing_failure(checkpoint.safe_torch_load, path)),
+    ):
+        return original(path, state, *rest)
+
+
+def _sharing_failure(download: Callable[..., Any], checkpoint: str) -> Callable[..., Any]:
+    """Composer's download leaves every rank at the same point, whether or not it fails."""
+
+    @functools.wraps(download)
+    def shared(*args: Any, **kwargs: Any) -> Any:
+        result, cause = None, None
+        try:
+            result = download(*args, **kwargs)
+        except Exception as error:
+            cause = error
+        failures: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(failures, cause and _describe(checkpoint, cause))
+        if cause is not None:
+            raise cause
+        if any(failures):
+            raise RuntimeError(next(filter(None, failures)))
+        return result
+
+    return shared
+
+
+def _announcing_failure(load: Callable[..., Any], checkpoint: str) -> Callable[..., Any]:
+    """The other ranks wait for a broadcast of the state, so the bad news takes its place."""
+
+    @functools.wraps(load)
+    def announced(*args: Any, **kwargs: Any) -> Any:
+        try:
+            state = load(*args, **kwargs)
+        except Exception as error:
+            if dist.get_rank() != 0:
+                raise
+            dist.broadcast_object_list([_describe(checkpoint, error)], src=0)
+            raise RuntimeError(_describe(checkpoint, error)) from error
+        if isinstance(state, str):
+            raise RuntimeError(state)
+        return state
+
+    return announced
+
+
+def _describe(checkpoint: str, error: Exception) -> str:
+    return f"Rank {dist.get_rank()} cannot read the checkpoint {checkpoint}: {type(error).__name__}: {error}"
+
+
+SHARDED_SAVE = [_save_on_any_mesh, _download_on_any_mesh]
+LOAD_ERRORS = [_name_damaged_shards, _fail_together]
