@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-_REDUCE_OPS = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _asked = threading.local()
 
 # From 2.8, a group made with `device_id` serves send and recv from its own communicator.

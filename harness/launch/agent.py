@@ -41,6 +41,8 @@ class Agent:
         self._ended: str | None = None
         self._failed: str | None = None
         self._finished = False
+        self.last_failure = ""
+        self._world: weakref.ref[dist.ProcessGroup] | None = None
         recorder = (
             Recorder(rank, options.world_size, send, gate, bool(options.trace)) if options.watch else None
         )
@@ -64,7 +66,11 @@ class Agent:
         dist.init_process_group(
             backend, store=store, rank=self.rank, world_size=self.options.world_size, device_id=device_id
         )
+        self._world = weakref.ref(dist.distributed_c10d._get_default_group())
         _yield_to_the_programs_own_world()
+
+    def owns_world(self) -> bool:
+        return self._world is not None and dist.is_initialized() and dist.group.WORLD is self._world()
 
     def answer(self, probe: Probe) -> None:
         if probe.flight_recorder and self._backend == "nccl" and (dump := compat.flight_recorder_dump()):
@@ -73,6 +79,7 @@ class Agent:
 
     def fail(self, failure: Failed) -> None:
         self._failed = failure.excused or "failed"
+        self.last_failure = failure.summary
         self._send(failure)
 
     def run(self, body: Callable[[], Any], wind_down: Callable[[], None] = lambda: None) -> bytes | None:
@@ -113,16 +120,15 @@ class Agent:
             ) from None
 
 
+@functools.cache
 def _yield_to_the_programs_own_world() -> None:
     """A fixture or function that calls init_process_group gets its wish, in place of our group."""
-    real = getattr(dist.init_process_group, "harness_real", dist.init_process_group)
-    ours = weakref.ref(dist.distributed_c10d._get_default_group())
+    real = dist.init_process_group
 
     @functools.wraps(real)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
-        if dist.is_initialized() and dist.group.WORLD is ours():
+        if current and current.owns_world():
             dist.destroy_process_group()
         real(*args, **kwargs)
 
-    init_process_group.harness_real = real  # type: ignore[attr-defined]
     dist.init_process_group = init_process_group

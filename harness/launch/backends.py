@@ -88,3 +88,14 @@ def rank_environment(
     elif devices:
         settings["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
     return {name: str(value) for name, value in settings.items()}
+
+
+def describe(requested: str, gpus: Gpus) -> str:
+    if requested == "gloo":
+        return "gloo on the CPU, as asked"
+    if gpus.usable:
+        return (
+            f"NCCL on {len(gpus.usable)} x {gpus.model} (devices {', '.join(gpus.usable)}; {gpus.versions})"
+        )
+    why = f"the NVIDIA device is unusable: {gpus.problem}" if gpus.problem else "no GPU is visible"
+    return f"gloo on the CPU, because {why}"

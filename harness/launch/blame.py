@@ -82,7 +82,8 @@ class Outcome:
         causes = self.causes()
         if causes and isinstance(causes[0][1], Failed) and not self.verdict_leads():
             ranks, trouble = causes[0][0], causes[0][1]
-            return f"Failed on {name_ranks(ranks)} of {self.world_size}:\n\n{trouble.text}\n{self.aftermath()}".strip()
+            headline = f"Failed on {name_ranks(ranks)} of {self.world_size}:"
+            return f"{headline}\n\n{trouble.text}\n{self.aftermath()}".strip()
         error = self.error()
         return str(error) if error else None
 

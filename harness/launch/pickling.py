@@ -36,8 +36,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, FunctionType | type):
             self.modules.add(value.__module__)
             # pytest's outcomes claim to be builtins, so they would come back as look-alike classes.
-            if getattr(sys.modules.get("_pytest.outcomes"), value.__name__, None) is value:
-                return _pytest_outcome, (value.__name__,)
+            name = value.__name__
+            if getattr(sys.modules.get("_pytest.outcomes"), name, None) is value:
+                return _pytest_outcome, (name,)
         return super().reducer_override(value)
 
 

@@ -94,4 +94,4 @@ class _Loader(SourceFileLoader):
     code: bytes | None = None
 
     def get_code(self, fullname: str) -> CodeType | None:
-        return marshal.loads(self.code) if self.code else super().get_code(fullname)  # type: ignore[no-any-return]
+        return marshal.loads(self.code) if self.code else super().get_code(fullname)

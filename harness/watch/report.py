@@ -18,9 +18,9 @@ def deadlock(ledger: Ledger, states: States, stuck: Waits, world_size: int) -> s
     )
 
 
-def abandoned(ledger: Ledger, states: States, left: Waits, world_size: int) -> str:
-    headline = f"Deadlock: every rank returned, but {name_ranks(left)} started work that can never finish."
-    return _paragraphs(headline, picture(ledger, states, world_size), _parting(ledger, left))
+def abandoned(ledger: Ledger, states: States, stuck: Waits, world_size: int) -> str:
+    headline = f"Deadlock: every rank returned, but {name_ranks(stuck)} started work that can never finish."
+    return _paragraphs(headline, picture(ledger, states, world_size), _parting(ledger, stuck))
 
 
 def mismatch(ledger: Ledger, meeting: Meeting, states: States) -> str:

@@ -1,0 +1,251 @@
+"""Under `torchrun -m pytest`: the launched processes are the ranks, and all agree on the verdict."""
+
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+import torch.distributed as dist
+
+from harness.errors import BackendUnavailable, RunError, WrongHardware
+from harness.launch import backends, gpus
+from harness.launch.blame import Outcome
+from harness.launch.messages import Failed
+from harness.launch.options import Options, surroundings
+from harness.launch.torchrun import Cluster, Round
+from harness.plugin import fixtures, marked, marks, phases, settings
+from harness.plugin.rank_side import Runner
+from harness.wording import fold, name_ranks
+
+
+class InPlace(Runner):
+    def __init__(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        super().__init__()
+        self._config, self._options = config, settings.options(config)
+        self._terminal = os.fdopen(os.dup(1), "w")  # a stuck test leaves pytest's capture switched on
+        self._cluster = Cluster(lambda text: print(text, file=self._terminal, flush=True))
+        self._round: Round | None = None
+        self._item: pytest.Item | None = None
+        self._ran_on: set[str] = set()
+        if self._cluster.rank != 0:
+            self._keep_quiet()
+        self._select(items)
+
+    def _keep_quiet(self) -> None:
+        config: Any = self._config
+        if config.pluginmanager.has_plugin("terminalreporter"):
+            config.get_terminal_writer()._file = Path(os.devnull).open("w")  # noqa: SIM115
+        for plugin in config.pluginmanager.get_plugins():
+            if type(plugin).__name__ == "LogXML":
+                plugin.logfile = os.devnull
+        if given := config._tmp_path_factory._given_basetemp:  # each process would empty it
+            config._tmp_path_factory._given_basetemp = given.with_name(
+                f"{given.name}-rank{self._cluster.rank}"
+            )
+
+    def _select(self, items: list[pytest.Item]) -> None:
+        cluster = self._cluster
+        chosen = {item.nodeid: item for item in items if self._fits(item)}
+        self._config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in chosen])
+        try:
+            found = backends.Gpus() if self._options.backend == "gloo" else gpus.find()
+            backend = backends.place(
+                self._options.backend, int(os.environ["LOCAL_WORLD_SIZE"]), found
+            ).backend
+        except BackendUnavailable as error:
+            backend = f"none ({error})"
+        errors = items[0].session.testsfailed if items else 0
+        lists, choices, error_counts = zip(
+            *cluster.gather((list(chosen), backend, errors), self._options.timeout), strict=True
+        )
+        if problem := _disagreement(lists, choices, error_counts):
+            cluster.end(problem, speaks=cluster.rank == 0)
+        cluster.backend = backend
+        items[:] = [chosen[nodeid] for nodeid in lists[0]]
+        for item in items:
+            if backend != "nccl" and item.get_closest_marker("nccl_only"):
+                item.add_marker(pytest.mark.skip(reason="needs NCCL, with a GPU for each rank"))
+
+    def _fits(self, item: pytest.Item) -> bool:
+        if not marks.world_size_mark(item):
+            return marks.uses_ranks_fixture(item)
+        try:
+            return bool(marks.size_of(item) == self._cluster.size)
+        except ValueError as error:
+            raise pytest.UsageError(f"{item.nodeid}: {error}") from None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        self._cluster.doing, self._item = item.nodeid, item
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        start, is_marked = time.time(), marks.world_size_mark(item) is not None
+        self._ran_on.clear()
+        with self._shared_folder(item):
+            outcome = self._run_marked(item, nextitem) if is_marked else self._run_caller(item, nextitem)
+        self._log(item, outcome, time.time() - start, is_marked)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        if self._cluster.must_stop:
+            item.session.shouldfail = f"the job ends here: {self._cluster.must_stop}"
+            item.session._setupstate.stack.clear()  # their teardowns may wait for ranks that are gone
+        return True
+
+    def _run_marked(self, item: pytest.Item, nextitem: pytest.Item | None) -> Outcome:
+        self._enter("end")
+        playing = self._round = Round(self._cluster, marked.options_of(item))
+
+        def body() -> phases.Leavings:
+            leavings = self.run(item, nextitem, playing.agent.fail)
+            if playing.agent.owns_world():  # no fixture may outlive the group that it could hold
+                item.session._setupstate.teardown_exact(None)
+            return leavings
+
+        try:
+            return playing.play(body)
+        finally:
+            self._round = None
+
+    def _run_caller(self, item: pytest.Item, nextitem: pytest.Item | None) -> Outcome:
+        """A test that calls `ranks.run`. Each call is a round, and a last one compares the verdicts."""
+        failures: list[Failed] = []
+        surroundings.in_place = self._run_function
+        leavings = self.run(item, nextitem, failures.append)
+        if self._cluster.must_stop:
+            return Outcome(
+                self._cluster.size,
+                failures=dict.fromkeys(range(self._cluster.size), failures[0]) if failures else {},
+            )
+        self._enter("end")
+        playing = Round(self._cluster, self._options.but(world_size=self._cluster.size))
+
+        def tell() -> phases.Leavings:
+            for failure in failures:
+                playing.agent.fail(failure)
+            return leavings
+
+        return playing.play(tell)
+
+    def _run_function(self, function: Callable[[], Any], options: Options) -> list[Any]:
+        __tracebackhide__ = True
+        if options.world_size != self._cluster.size:
+            raise WrongHardware(
+                f"needs {options.world_size} ranks, and torchrun launched {self._cluster.size}"
+            )
+        if self._cluster.must_stop:
+            raise RunError(f"No further run is possible: {self._cluster.must_stop}.")
+        self._enter("run")
+        playing = Round(self._cluster, options)
+
+        def body() -> Any:
+            self._ensure_world(playing)
+            return function()
+
+        outcome = playing.play(body)
+        if outcome.verdict:
+            surroundings.reported(str(outcome.verdict))
+        return outcome.results()
+
+    def _enter(self, label: str) -> None:
+        """Keep the rounds in step, even if the test has failed on some ranks before a call of `ranks.run`."""
+        while len(set(labels := self._cluster.gather(label, self._options.timeout))) > 1:
+            if label == "run":
+                left = [rank for rank, theirs in enumerate(labels) if theirs != label]
+                raise RunError(f"{name_ranks(left)} left the test before this call of ranks.run")
+
+    def _ensure_world(self, playing: Round) -> None:
+        playing.ensure_world()
+        if dist.is_initialized():
+            self._ran_on.add("nccl" if "nccl" in dist.get_backend_config() else "gloo")
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> None:
+        if self._round and self._item:
+            # A session's autouse fixture is where a suite makes its own group, so those go first.
+            autouse = fixturedef.argname in request.session._fixturemanager._getautousenames(self._item)
+            built_in = fixturedef.func.__module__.startswith("_pytest.")
+            if not (built_in or (autouse and fixturedef.scope == "session")):
+                self._ensure_world(self._round)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_call(self) -> None:
+        if self._round:
+            self._ensure_world(self._round)
+
+    @contextlib.contextmanager
+    def _shared_folder(self, item: pytest.Item) -> Iterator[None]:
+        """Inside the checkout, which is what nodes are likeliest to share."""
+        if "shared_tmp_path" not in getattr(item, "fixturenames", ()):
+            yield
+            return
+        mine = (
+            tempfile.mkdtemp(prefix=".shared-", dir=self._config.rootpath)
+            if self._cluster.rank == 0
+            else None
+        )
+        item.stash[fixtures.SHARED_FOLDER] = Path(self._cluster.gather(mine, self._options.timeout)[0])
+        try:
+            yield
+        finally:
+            if mine:
+                shutil.rmtree(mine, ignore_errors=True)
+
+    def _log(self, item: pytest.Item, outcome: Outcome, seconds: float, is_marked: bool) -> None:
+        def verdict() -> None:
+            __tracebackhide__ = True
+            if phases.is_raised_in_caller(outcome):
+                outcome.results()
+
+        def log(step: Callable[[], None], when: Any) -> None:
+            call = pytest.CallInfo.from_call(step, when)
+            report = item.ihook.pytest_runtest_makereport(item=item, call=call)
+            if when == "call":
+                report.duration = seconds
+            item.ihook.pytest_runtest_logreport(report=report)
+
+        phases.pass_on_leavings(item, outcome)
+        item._report_sections.clear()  # they come back labelled, with the other ranks'
+        if outcome.verdict:
+            surroundings.reported(str(outcome.verdict))
+        log(lambda: None, "setup")
+        for backend in self._ran_on:
+            surroundings.placed(backend)
+        vars(item)["amend_report"] = lambda report: phases.merge_into(report, outcome, item.config, is_marked)
+        log(verdict, "call")
+        del vars(item)["amend_report"]
+        log(lambda: None, "teardown")
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_unconfigure(self) -> None:
+        self._terminal.flush()
+        sys.stdout.flush()
+        self._cluster.leave(has_reported=self._cluster.rank == 0)
+        if self._cluster.must_stop:
+            os._exit(1)  # a clean exit would wait for calls that can never finish
+
+
+def _disagreement(
+    lists: tuple[list[str], ...], choices: tuple[str, ...], error_counts: tuple[int, ...]
+) -> str | None:
+    if len(set(choices)) > 1 or choices[0] not in ("gloo", "nccl"):
+        sides = "; ".join(
+            f"{name_ranks(ranks)}: {choice}" for ranks, choice in fold(dict(enumerate(choices)))
+        )
+        return f"The ranks have no backend in common. {sides}"
+    if any(error_counts) and not all(error_counts):
+        failed = [rank for rank, count in enumerate(error_counts) if count]
+        return f"Collection failed on {name_ranks(failed)} alone."
+    sets = [set(nodeids) for nodeids in lists]
+    if disputed := sorted(set.union(*sets) - set.intersection(*sets)):
+        lines = [
+            f"  {nodeid}: only on {name_ranks(rank for rank, found in enumerate(sets) if nodeid in found)}"
+            for nodeid in disputed[:10]
+        ]
+        return "\n".join(["The ranks collected different tests.", *lines])
+    return None

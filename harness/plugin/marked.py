@@ -1,0 +1,75 @@
+"""The caller's side of a test marked `world_size`: it runs on the ranks, and none of it runs here."""
+
+import functools
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.launch import api, servers
+from harness.launch.blame import Outcome
+from harness.launch.options import Options, surroundings
+from harness.plugin import marks, phases, rank_side
+
+_CANNOT_FORK = pytest.StashKey[bool]()
+
+
+def options_of(item: pytest.Item) -> Options:
+    mark = marks.world_size_mark(item)
+    assert mark is not None
+    return surroundings.defaults().but(**mark.kwargs).but(world_size=marks.size_of(item))
+
+
+def new_folder(item: pytest.Item) -> Path:
+    factory: pytest.TempPathFactory = item.config._tmp_path_factory  # type: ignore[attr-defined]
+    return factory.mktemp(re.sub(r"\W", "_", item.name)[:30])
+
+
+class MarkedTest:
+    def __init__(self, item: pytest.Item, marked_files: tuple[str, ...]) -> None:
+        self._item, self._marked_files = item, marked_files
+        self._outcome: Outcome | None = None
+
+    def take_over(self) -> None:
+        """Replace the item's own steps. Every plugin's hooks still stand around them."""
+        item: Any = self._item
+        item.setup = item.teardown = lambda: None
+        item.runtest, item.amend_report = self._run, self._amend
+
+    def _run(self) -> None:
+        __tracebackhide__ = True
+        item, config = self._item, self._item.config
+        options = options_of(item)
+        plugins = tuple(
+            plugin for plugin in config.invocation_params.plugins or () if isinstance(plugin, str)
+        )
+        files = self._marked_files if str(item.path) in self._marked_files else (str(item.path),)
+        invocation = rank_side.Invocation(
+            config.invocation_params.args, plugins, str(config.invocation_params.dir), files
+        )
+        body = functools.partial(rank_side.run_test, invocation, rank_side.address(item), new_folder(item))
+        outcome = self._outcome = api.launch(
+            pickle.dumps(body), options, server=lambda: self._server(invocation, options)
+        )
+        phases.pass_on_leavings(item, outcome)
+        if phases.is_raised_in_caller(outcome):
+            outcome.results()
+
+    def _server(self, invocation: rank_side.Invocation, options: Options) -> servers.Server:
+        """Best is a server that has collected the tests. Failing that, each rank collects for itself."""
+        plain = servers.for_ranks(options.start_method, api.preloads(options))
+        if options.start_method == "fork" and not self._item.config.stash.get(_CANNOT_FORK, False):
+            try:
+                return servers.derived(
+                    rank_side.SERVE, (invocation, id(self._item.config), options.preload), plain
+                )
+            except servers.CannotServe:
+                self._item.config.stash[_CANNOT_FORK] = True
+        return plain
+
+    def _amend(self, report: pytest.TestReport) -> None:
+        outcome, self._outcome = self._outcome, None
+        if outcome:
+            phases.merge_into(report, outcome, self._item.config)

@@ -1,0 +1,65 @@
+"""What a test's marks and fixtures ask for, and the items that it expands into."""
+
+from typing import Any
+
+import pytest
+
+from harness.plugin import fixtures, settings
+
+SIZE, SCHEDULE = "_ranks_world_size", "_ranks_schedule"  # the hidden parameters
+
+
+def world_size_mark(node: pytest.Item) -> pytest.Mark | None:
+    return node.get_closest_marker("world_size") if node.config.getini("ranks_marker") else None
+
+
+def uses_ranks_fixture(node: Any) -> bool:
+    """Ours, that is: a project may have a fixture or a parameter of the same name."""
+    info = getattr(node, "_fixtureinfo", None)
+    definitions = info.name2fixturedefs.get("ranks") if info else None
+    return bool(definitions and definitions[-1].func.__module__ == fixtures.__name__)
+
+
+def is_multi_rank(node: pytest.Item) -> bool:
+    return world_size_mark(node) is not None or uses_ranks_fixture(node)
+
+
+def parameter(item: pytest.Item, name: str) -> Any:
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
+def size_of(item: pytest.Item) -> Any:
+    """The world size of a marked item. `Options` checks that it is one."""
+    mark = world_size_mark(item)
+    if mark is None or not mark.args:
+        raise ValueError("the world_size marker needs a size, as in @pytest.mark.world_size(2)")
+    if len(mark.args) == 1:
+        return mark.args[0]
+    if (size := parameter(item, SIZE)) is None:
+        raise ValueError("world_size takes one size on a pytest.param or a unittest method, not several")
+    return size
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    mark = world_size_mark(metafunc.definition)
+    if mark and len(mark.args) > 1:
+        _expand(metafunc, SIZE, list(mark.args), "world_size")
+    if (seeds := settings.schedules(metafunc.config)) and (
+        is_multi_rank(metafunc.definition) or _has_marked_parameters(metafunc.definition)
+    ):
+        _expand(metafunc, SCHEDULE, seeds, "schedule")
+
+
+def _has_marked_parameters(definition: pytest.Item) -> bool:
+    return any(
+        mark.name == "world_size"
+        for parametrize in definition.iter_markers("parametrize")
+        for values in parametrize.args[1:2]
+        for value in (values if isinstance(values, list | tuple) else ())
+        for mark in getattr(value, "marks", ())
+    )
+
+
+def _expand(metafunc: pytest.Metafunc, name: str, values: list[Any], label: str) -> None:
+    metafunc.fixturenames.append(name)
+    metafunc.parametrize(name, values, ids=[f"{label}{value}" for value in values])

@@ -1,0 +1,82 @@
+"""Says which backend is in use and what ran on it, and fails a GPU job that never touched a GPU."""
+
+import os
+from collections import Counter
+from typing import Any
+
+import pytest
+
+from harness.errors import BackendUnavailable
+from harness.launch import backends
+from harness.plugin import marks, settings
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._requested = settings.options(config).backend
+        self._counts: Counter[str] = Counter()
+        self._introduced = False
+
+    def _gpus(self) -> backends.Gpus:
+        from harness.launch import gpus
+
+        return backends.Gpus() if self._requested == "gloo" else gpus.find()
+
+    def pytest_sessionstart(self) -> None:
+        if folder := self._config.getoption("ranks_reports"):
+            from harness.launch.flight import FOLDER_SETTING
+
+            path = self._config.invocation_params.dir / folder
+            path.mkdir(parents=True, exist_ok=True)
+            patch = pytest.MonkeyPatch()
+            patch.setenv(FOLDER_SETTING, os.fspath(path))
+            self._config.add_cleanup(patch.undo)
+        strict = settings.setting(self._config, "strict_gpu")
+        if self._requested == "nccl" or strict:
+            try:
+                backends.require_working(self._requested, self._gpus(), strict)
+            except BackendUnavailable as error:
+                raise pytest.UsageError(f"mesh-harness: {error}") from None
+
+    def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
+        return [self._introduction()] if any(map(marks.is_multi_rank, items)) else []
+
+    def _introduction(self) -> str:
+        from importlib import metadata
+
+        self._introduced = True
+        found = {name: next(iter(metadata.distributions(name=name)), None) for name in ("torch", "mosaicml")}
+        versions = [f"{name} {package.version}" for name, package in found.items() if package]
+        return f"mesh-harness: {backends.describe(self._requested, self._gpus())}; {', '.join(versions)}"
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._counts.update(getattr(report, "ranks_backends", ()))
+        if report.skipped and " GPUs, and this machine has " in str(report.longrepr):
+            self._counts["skipped"] += 1
+
+    def _never_used_nccl(self) -> bool:
+        ran_here = not hasattr(self._config, "workerinput") and not self._config.getoption("collectonly")
+        return self._requested == "nccl" and ran_here and not self._counts["nccl"]
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._never_used_nccl() and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        counts = self._counts
+        if counts:
+            if not self._introduced:  # under xdist, or -q
+                terminalreporter.write_line(self._introduction())
+            line = (
+                f"multi-rank tests: {counts['nccl']} on NCCL, {counts['gloo'] + counts['fallback']} on gloo"
+            )
+            if counts["fallback"] or counts["skipped"]:
+                line += (
+                    f"; for want of GPUs, {counts['fallback']} fell back and {counts['skipped']} were skipped"
+                )
+            terminalreporter.write_line(line)
+        if self._never_used_nccl():
+            terminalreporter.write_line(
+                "FAILED: nccl was asked for, but no multi-rank test used it", red=True
+            )
