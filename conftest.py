@@ -4,7 +4,7 @@ import os
 
 from hypothesis import settings
 
-pytest_plugins = ["pytester"]
+pytest_plugins = ["pytester", "tests.support.subjects"]
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("thorough", deadline=None, max_examples=5000)

@@ -1,0 +1,155 @@
+"""A checkpoint must bring a run back bit for bit, in new ranks, on its own mesh and on others."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch.distributed.checkpoint.api import CheckpointException
+
+from harness.checks.compare import differences, exactly, unequal_replicas
+from harness.checks.record import Record, Recorder, State
+from harness.checks.training import judge, launch, refuse_misfit
+from harness.errors import add_note
+from harness.plan import MeshPlan
+from harness.subjects import Checkpoint, Subject, Workload
+from harness.wording import name_ranks
+
+
+@dataclass
+class Saved:
+    """A run that saved on its way, and how to start others like it."""
+
+    subject: Subject
+    plan: MeshPlan
+    workload: Workload
+    options: dict[str, Any]
+    checkpoint: Checkpoint
+    uninterrupted: list[Record]
+
+    def state_at(self, step: int) -> list[State]:
+        return [record.steps[step - 1].after for record in self.uninterrupted]
+
+
+@contextmanager
+def saved_run(subject: Subject, plan: MeshPlan, workload: Workload, **options: Any) -> Iterator[Saved]:
+    """Train, saving before the last step or two, and check that saving changed nothing."""
+    __tracebackhide__ = True
+    refuse_misfit(plan, workload)
+    if len(workload.batches) < 2:
+        raise ValueError("A round trip needs at least 2 batches: one before the save, and one after it.")
+    with tempfile.TemporaryDirectory(prefix="mesh-harness-") as root:
+        checkpoint = new_checkpoint(Path(root), (len(workload.batches) + 1) // 2)
+
+        def with_and_without_saving() -> tuple[Record, Record]:
+            uninterrupted = Recorder(subject, plan, workload).train()
+            recorder = Recorder(subject, plan, workload)
+            recorder.train(until=checkpoint.step)
+            with plain_errors():
+                pending = recorder.run.save(checkpoint.folder)
+                recorder.train()  # an async save must not be caught out by the next step
+                finish(pending)
+            return uninterrupted, recorder.record
+
+        uninterrupted, saving = zip(*launch(subject, plan, with_and_without_saving, **options), strict=True)
+        saved = Saved(subject, plan, workload, options, checkpoint, list(uninterrupted))
+        if problem := next(_saving_problems(saved, saving), None):
+            raise AssertionError(problem)
+        yield saved
+
+
+def check_resumes(saved: Saved, plan: MeshPlan, subject: Subject | None = None) -> None:
+    """Load in new ranks, and train on. Another `subject` may do the loading."""
+    __tracebackhide__ = True
+    loader, workload, checkpoint = subject or saved.subject, saved.workload, saved.checkpoint
+    refuse_misfit(plan, workload)
+
+    def resume() -> Record:
+        with plain_errors():
+            recorder = Recorder(loader, plan, workload, checkpoint)
+        return recorder.train() if recorder.run.steps_done == checkpoint.step else recorder.record
+
+    where = f"saving on {saved.plan}, and loading on {'the same mesh' if plan == saved.plan else plan}"
+    try:
+        records = launch(loader, plan, resume, **saved.options)
+    except Exception as error:
+        add_note(error, f"This happened after {where}.")
+        raise
+    if problem := next(
+        state_problems([record.start for record in records], saved.state_at(checkpoint.step)), None
+    ):
+        raise AssertionError(f"After {where}, {problem}")
+    if plan == saved.plan:
+        problem = next(_run_problems(records, saved, "the uninterrupted run"), None)
+    else:  # sums are taken in another order there
+        problem = judge(loader, plan, workload, records, **saved.options)
+    if problem:
+        raise AssertionError(f"After {where}, the state is right, but training goes wrong. {problem}")
+
+
+def new_checkpoint(root: Path, step: int) -> Checkpoint:
+    folder = root / f"step-{step}"
+    folder.mkdir()
+    return Checkpoint(folder, step)
+
+
+def finish(pending: Any) -> None:
+    """Wait for an async save."""
+    future = getattr(pending, "upload_completion", pending)
+    if hasattr(future, "result"):
+        future.result()
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    """torch's CheckpointException is no Exception, so it would pass through callers' handlers."""
+    try:
+        yield
+    except CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise RuntimeError(f"{type(cause).__name__} in torch's checkpoint on rank {rank}: {cause}") from error
+
+
+def state_problems(
+    found: Sequence[State], expected: Sequence[State], other: str = "the saved run"
+) -> Iterator[str]:
+    tensors = [state.tensors for state in found]
+    yield from differences(tensors, exactly([state.tensors for state in expected]), other)
+    for key, piece in expected[0].tensors.items():
+        if tensors[0][key].dtype != piece.dtype:
+            yield f"{key} is {tensors[0][key].dtype}, but {piece.dtype} in {other}."
+    if ranks := [rank for rank, state in enumerate(found) if state.steps_done != expected[0].steps_done]:
+        yield (
+            f"the step count is {found[ranks[0]].steps_done} on {name_ranks(ranks)}, "
+            f"but {expected[0].steps_done} in {other}."
+        )
+    for rank, state in enumerate(found):
+        for group, due in zip(state.settings, expected[0].settings, strict=True):
+            for name in (name for name in due if group.get(name) != due[name]):
+                has = f"{group.get(name)} on rank {rank}"
+                yield f"the optimizer's {name} is {has}, but {due[name]} in {other}."
+
+
+def _saving_problems(saved: Saved, saving: Sequence[Record]) -> Iterator[str]:
+    step = saved.checkpoint.step
+    for problem in unequal_replicas([state.tensors for state in saved.state_at(step)], saved.plan, True):
+        yield f"No checkpoint can bring this run back, because before the save, {problem}"
+    before = [record.steps[step - 1].after for record in saving]
+    for problem in state_problems(before, saved.state_at(step), "the first run"):
+        yield f"Two runs from the same seeds differ before any save: {problem}"
+    for problem in _run_problems(saving, saved, "a run that does not save"):
+        yield f"Saving changes the run. {problem}"
+    if not any(path.is_file() for path in saved.checkpoint.folder.rglob("*")):
+        yield "The save wrote no file into the folder that it was given."
+
+
+def _run_problems(records: Sequence[Record], saved: Saved, other: str) -> Iterator[str]:
+    first = records[0].start.steps_done
+    for step in range(saved.checkpoint.step + 1, len(saved.workload.batches) + 1):
+        if any(len(record.steps) < step - first for record in records):
+            yield f"Step {step} was never taken."
+        found = [record.steps[step - first - 1].after for record in records]
+        for problem in state_problems(found, saved.state_at(step), other):
+            yield f"At step {step}, {problem}"

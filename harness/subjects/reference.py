@@ -1,0 +1,97 @@
+"""The reference subject: FSDP2, HSDP and TP in plain torch."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
+    apply_activation_checkpointing,
+    checkpoint_wrapper,
+    offload_wrapper,
+)
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import parallelize_module
+
+from harness.composer.gradients import step_mixed_groups_singly
+from harness.plan import TENSOR, MeshPlan
+from harness.subjects import reference_files
+from harness.subjects.loop import Loop
+from harness.subjects.own import build_meshes
+from harness.subjects.protocol import Checkpoint, Meshes, Settings, Workload
+
+_DTYPES = {
+    torch.float32: ("float32", "fp32"),
+    torch.float16: ("float16", "half", "fp16", "amp", "amp_fp16"),
+    torch.bfloat16: ("bfloat16", "bfloat", "bf16", "amp_bf16"),
+}
+
+
+def mixed_dtypes(fsdp: Mapping[str, Any]) -> dict[str, torch.dtype]:
+    """The dtypes that `mixed_precision` spells out. Its named modes mean fp32 in an fp32 run."""
+    asked = fsdp.get("mixed_precision")
+    if not isinstance(asked, Mapping):
+        return {}
+    return {
+        key: dtype
+        for key in ("param_dtype", "reduce_dtype")
+        for dtype, names in _DTYPES.items()
+        if str(asked.get(key)).removeprefix("torch.") in names
+    }
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Takes a model that follows Composer's conventions, as `checks.toy` does."""
+
+    settings: Settings
+    preload: tuple[str, ...] = ()
+
+    def meshes(self, plan: MeshPlan) -> Meshes:
+        return build_meshes(plan)
+
+    def start(self, plan: MeshPlan, workload: Workload, model: Any, checkpoint: Checkpoint | None) -> Loop:
+        fsdp = self.settings.fsdp
+        meshes = self.meshes(plan)
+        _start_from_rank0(model)
+        shard(model, meshes, fsdp)
+        optimizer = workload.optimizer(model)
+        optimizer.register_step_pre_hook(step_mixed_groups_singly)
+        kind = fsdp.get("state_dict_type") or "sharded"
+        if kind not in ("full", "sharded"):
+            raise ValueError(f"state_dict_type must be full or sharded, not {kind!r}.")
+        if kind == "sharded":
+            save = functools.partial(reference_files.save_sharded, wait=not self.settings.async_save)
+            loop = Loop(model, optimizer, workload, save)
+            if checkpoint:
+                reference_files.load_sharded(loop, checkpoint.folder)
+        else:
+            loop = Loop(model, optimizer, workload, reference_files.save_full)
+            if checkpoint:
+                reference_files.load_full(loop, checkpoint.folder, bool(fsdp.get("load_monolith_rank0_only")))
+        return loop
+
+
+def shard(model: Any, meshes: Meshes, fsdp: Mapping[str, Any]) -> None:
+    if TENSOR in (meshes.whole.mesh_dim_names or ()):
+        parallelize_module(model, meshes.whole[TENSOR], model.layer_plan())
+    units = [module for module in model.modules() if model.net.fsdp_wrap_fn(module)]
+    wrappers = {"activation_checkpointing": checkpoint_wrapper, "activation_cpu_offload": offload_wrapper}
+    for key, wrapper in wrappers.items():
+        if fsdp.get(key):
+            apply_activation_checkpointing(model, wrapper, model.net.activation_checkpointing_fn)
+    dtypes = mixed_dtypes(fsdp)
+    for unit in [*units, model]:
+        fully_shard(
+            unit,
+            mesh=meshes.fsdp,
+            reshard_after_forward=fsdp.get("reshard_after_forward", True),
+            mp_policy=MixedPrecisionPolicy(dtypes.get("param_dtype"), dtypes.get("reduce_dtype")),
+        )
+
+
+@torch.no_grad()
+def _start_from_rank0(model: torch.nn.Module) -> None:
+    for tensor in [*model.parameters(), *model.buffers()]:
+        torch.distributed.broadcast(tensor.detach(), src=0)

@@ -1,0 +1,97 @@
+"""`mesh-harness check` gives each config its verdict, on real ranks."""
+
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from expecttest import assert_expected_inline
+
+from harness.cli import main
+
+ROOT = Path(__file__).parents[2]
+EXAMPLE = "examples/hsdp-2x4.yaml"
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    monkeypatch.delenv("FSDP_VERSION", raising=False)
+    monkeypatch.chdir(ROOT)
+
+    def check(config, *arguments):
+        if config != EXAMPLE:
+            (tmp_path / "train.yaml").write_text(config)
+            config = str(tmp_path / "train.yaml")
+        return CliRunner().invoke(main, ["check", config, *arguments], catch_exceptions=False)
+
+    return check
+
+
+def verdicts(result):
+    return {stage["name"]: stage["verdict"] for stage in json.loads(result.stdout)["stages"]}
+
+
+@pytest.mark.subjects("reference", "composer-patched")
+def test_the_reported_config_passes(check, subject, request):
+    result = check(EXAMPLE, "--subject", request.node.callspec.params["subject"], "--json")
+    assert verdicts(result) == dict.fromkeys(["mesh", "warm groups", "training", "checkpoint"], "passed")
+    assert result.exit_code == 0
+    assert "training ..." in result.stderr
+
+
+@pytest.mark.composer
+def test_the_reported_config_fails_on_the_installed_composer_as_the_manual_shows(check):
+    result = check(EXAMPLE)
+    assert result.exit_code == 1
+    assert f"$ mesh-harness check {EXAMPLE}\n{result.stdout}```" in (ROOT / "docs" / "check.md").read_text()
+
+
+@pytest.mark.composer
+def test_a_fault_behind_a_right_layout_is_found_and_the_patch_is_seen_to_cure_it(check):
+    config = "fsdp_config: {state_dict_type: full, load_monolith_rank0_only: true}"
+    result = check(config, "--world-size=2", "--fsdp-version=2", "--json")
+    assert (result.exit_code, list(verdicts(result).values())) == (1, ["passed"] * 3 + ["failed"])
+    assert "harness.composer.patch()" in json.loads(result.stdout)["stages"][-1]["cure"]
+
+
+@pytest.mark.composer
+def test_the_patch_is_not_offered_for_what_it_does_not_cure(check):
+    result = check("fsdp_config: {state_dict_type: local}", "--world-size=2", "--fsdp-version=2")
+    assert result.exit_code == 1
+    assert "local state dicts" in " ".join(result.stdout.split())
+    assert "patch()" not in result.stdout
+
+
+def test_fsdp1_at_scale_is_scaled_and_simulated_but_never_passed(check):
+    config = "fsdp_config: {sharding_strategy: HYBRID_SHARD, data_parallel_replicate_degree: 8}"
+    result = check(config, "--world-size=512", "--subject=reference")
+    assert result.exit_code == 3
+    assert_expected_inline(result.stdout.split("\n", 1)[1], """""")
+
+
+def test_a_setting_that_cannot_work_fails_its_stage(check):
+    result = check(
+        "fsdp_config: {state_dict_type: local}",
+        "--world-size=2",
+        "--fsdp-version=2",
+        "--subject=reference",
+        "--json",
+    )
+    assert (result.exit_code, verdicts(result)["checkpoint"]) == (1, "failed")
+
+
+def test_without_composer_there_is_no_answer_about_it(check, monkeypatch):
+    monkeypatch.setattr("harness.preflight.stages.composer_is_installed", lambda: False)
+    result = check(EXAMPLE, "--subject=composer", "--json")
+    assert (result.exit_code, set(verdicts(result).values())) == (3, {"not tried"})
+    assert "pip install" in result.stdout
+
+
+def test_too_few_ranks_for_the_axes_is_no_answer(check):
+    result = check(EXAMPLE, "--subject=reference", "--max-ranks=3", "--json")
+    assert (result.exit_code, verdicts(result)["mesh"]) == (3, "not tried")
+
+
+def test_wrong_input_exits_2(check):
+    result = check("fsdp_config: {data_parallel_replicate_degree: 3}", "--world-size=8")
+    assert (result.exit_code, result.stdout) == (2, "")

@@ -1,0 +1,150 @@
+"""The public checkpoint check catches each planted fault, and says where to look."""
+
+from concurrent.futures import Future
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+
+import harness
+from harness import plan_mesh
+from harness.clipping import local
+from tests.support.net import JOB, Net
+
+FLAT = plan_mesh(2)
+
+
+def state_of(model, optimizer, **options):
+    weights, moments = get_state_dict(model, optimizer, options=StateDictOptions(**options))
+    return {"model": weights, "optimizer": moments}
+
+
+def save(model, optimizer, folder):
+    dcp.save(state_of(model, optimizer), checkpoint_id=folder)
+
+
+def load(model, optimizer, folder):
+    state = state_of(model, optimizer)
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+
+
+def then(first, second):
+    return lambda *args: (first(*args), second(*args))
+
+
+def save_one_shard_as_full(model, optimizer, folder):
+    if dist.get_rank() == 0:
+        torch.save([parameter.to_local().detach() for parameter in model.parameters()], folder / "full.pt")
+
+
+@torch.no_grad()
+def load_one_shard_as_full(model, optimizer, folder):
+    for parameter, saved in zip(model.parameters(), torch.load(folder / "full.pt"), strict=True):
+        parameter.to_local().copy_(saved[: len(parameter.to_local())])
+
+
+def load_without_buffers(model, optimizer, folder):
+    before = model.offset.clone()
+    load(model, optimizer, folder)
+    model.offset.copy_(before)
+
+
+@torch.no_grad()
+def round_to_bf16(model, *_):
+    for parameter in model.parameters():
+        parameter.copy_(parameter.bfloat16())
+
+
+def save_late(*args):
+    """An async save that has not copied the weights by the time that it returns."""
+    future = Future()
+    future.result = lambda: save(*args)
+    return future
+
+
+def load_if_possible(*args):
+    try:
+        load(*args)
+    except dcp.CheckpointException:
+        print("starting afresh")
+
+
+def save_and_prune(model, optimizer, folder):
+    for old in folder.parent.glob("*/.metadata"):
+        old.unlink(missing_ok=True)
+    dist.barrier()
+    save(model, optimizer, folder)
+
+
+def load_or_wait(*args):
+    try:
+        load(*args)
+    except dcp.CheckpointException:
+        if dist.get_rank() == 0:
+            dist.barrier()
+
+
+CHECKPOINT_FAULTS = {
+    "lost optimizer state": (
+        {"load": then(load, lambda model, optimizer, folder: optimizer.state.clear())},
+        "the optimizer state step of first.weight is missing on ranks 0, 1",
+    ),
+    "a full checkpoint that holds one shard": (
+        {"save": save_one_shard_as_full, "load": load_one_shard_as_full},
+        "the weight first.weight differs from the saved run on rank 1,",
+    ),
+    "a lost buffer, even a constant one": ({"load": load_without_buffers}, "the buffer offset differs"),
+    "lost bits": ({"load": then(load, round_to_bf16)}, "the weight first.weight differs from the saved run"),
+    "a lost learning rate": (
+        {"load": then(load, lambda model, optimizer, folder: optimizer.param_groups[0].update(lr=1.0))},
+        "the optimizer's lr is 1.0 on rank 0, but 0.01",
+    ),
+    "a lost random state": (
+        {"model": lambda: Net(nn.Dropout())},
+        "the state is right, but training goes wrong",
+    ),
+    "a save that changes the run": ({"save": then(save, round_to_bf16)}, "Saving changes the run. At step 2"),
+    "an async save that races with training": ({"save": save_late}, "differs from the saved run"),
+    "a save that writes nothing": ({"save": lambda *args: None}, "The save wrote no file"),
+    "a swallowed error": (
+        {"load": load_if_possible},
+        r"With __\d_0.distcp truncated, loading raises no error",
+    ),
+    "a hang on a damaged file": (
+        {"load": load_or_wait},
+        r"truncated, loading hangs[\s\S]*(Deadlock|Mismatch)",
+    ),
+    "pruning before saving": ({"save": save_and_prune}, "the previous checkpoint is lost"),
+}
+
+
+@pytest.mark.parametrize("fault", CHECKPOINT_FAULTS)
+def test_the_checkpoint_check_catches(fault):
+    changes, message = CHECKPOINT_FAULTS[fault]
+    with pytest.raises(AssertionError, match=message):
+        harness.assert_checkpoint_round_trips(FLAT, **JOB | {"save": save, "load": load} | changes)
+
+
+def test_the_checkpoint_check_catches_a_format_that_fits_one_layout_only():
+    def save_by_rank(model, optimizer, folder):
+        torch.save(state_of(model, optimizer), folder / f"{dist.get_rank()}.pt")
+
+    @torch.no_grad()
+    def load_by_rank(model, optimizer, folder):
+        saved = torch.load(folder / f"{dist.get_rank()}.pt", weights_only=False)
+        state = state_of(model, optimizer)
+        for mine, theirs in zip(*map(torch.utils._pytree.tree_leaves, (state, saved)), strict=True):
+            if isinstance(mine, torch.Tensor):
+                mine, theirs = local(mine).view(-1), local(theirs).view(-1)
+                mine[: len(theirs)] = theirs
+
+    with pytest.raises(
+        AssertionError, match=r"loading on data_parallel_shard 1, the weight first\.weight differs"
+    ):
+        harness.assert_checkpoint_round_trips(
+            FLAT, **JOB, save=save_by_rank, load=load_by_rank, reshard_to=[plan_mesh(1)]
+        )

@@ -1,0 +1,231 @@
+"""The public training check catches each planted fault, and says where to look. Correct code passes."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import (
+    FullyShardedDataParallel,
+    MixedPrecisionPolicy,
+    ShardingStrategy,
+    fully_shard,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+import harness
+from harness import plan_mesh
+from harness.plan import REPLICATE, SHARD
+from tests.support.net import JOB, Net, shard
+
+FLAT, HSDP, REPLICAS = plan_mesh(2), plan_mesh(4, 2), plan_mesh(2, 2)
+
+
+def trains(plan, **changes):
+    harness.assert_trains_like_one_process(plan, **JOB | changes)
+
+
+def times(factor, **options):
+    """Scales the first layer's gradients, and leaves the forward pass as it is."""
+
+    def scale(module, inputs, output):
+        output.register_hook(lambda gradient: gradient * factor)
+
+    def parallelize(model, mesh):
+        model.first.register_forward_hook(scale)
+        fully_shard(model, mesh=mesh, **options)
+
+    return parallelize
+
+
+def summing_ddp(model, mesh):
+    wrapped = DistributedDataParallel(model)
+    wrapped.register_comm_hook(
+        None,
+        lambda _, bucket: (
+            dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda f: f.value()[0])
+        ),
+    )
+    return wrapped
+
+
+def optimizer_first(model, mesh):
+    optimizer = torch.optim.AdamW(model.parameters())
+    return fully_shard(model, mesh=mesh), optimizer
+
+
+def with_optimizer(make):
+    return lambda model, mesh: (fully_shard(model, mesh=mesh), make(model))
+
+
+def layer_by_layer(model, mesh):
+    model.last.weight = nn.Parameter(model.first.weight.detach().clone())
+    for unit in (model.first, model.last, model):
+        fully_shard(unit, mesh=mesh)
+
+
+def initialising_again(model, mesh):
+    model.first.reset_parameters()
+    shard(model, mesh)
+
+
+def clip_by(norm_of):
+    def clip(model, max_norm):
+        gradients = [parameter.grad.to_local() for parameter in model.parameters()]
+        norm = norm_of(sum(gradient.square().sum() for gradient in gradients))
+        for gradient in gradients:
+            gradient.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    return {"clip": clip, "max_grad_norm": 0.1}
+
+
+def over_the_world(squares):
+    dist.all_reduce(squares)
+    return squares.sqrt()
+
+
+BF16 = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
+TRAINING_FAULTS = {
+    "summed gradients": (
+        REPLICAS,
+        {"parallelize": summing_ddp},
+        r"At step 1 .* gradient of first.weight differs .* on ranks 0, 1.* 2 times .* the world size",
+    ),
+    "one gradient off by a thousandth": (
+        FLAT,
+        {"parallelize": times(1.001)},
+        r"gradient of first.weight .* It is 1.001 times as large",
+    ),
+    "a halved gradient in bf16": (
+        FLAT,
+        {"parallelize": times(0.5, **BF16), "precision": torch.bfloat16},
+        r"gradient of first.weight .* which is one over the world size",
+    ),
+    "a NaN gradient": (
+        FLAT,
+        {"parallelize": times(torch.nan)},
+        r"gradient of first.weight differs .* up to inf",
+    ),
+    "a dropped replicate axis": (
+        HSDP,
+        {"parallelize": lambda model, mesh: shard(model, mesh[SHARD])},
+        r"replicas of the gradient of first.weight differ .*: ranks 2, 3 against ranks 0, 1.\nIt is not",
+    ),
+    "swapped axes": (
+        HSDP,
+        {"parallelize": lambda model, mesh: shard(model, mesh[REPLICATE])},
+        r"first.weight is split over the ranks \[0, 2\].* shard group \[0, 1\]",
+    ),
+    "no sharding": (FLAT, {"parallelize": lambda model, mesh: None}, "first.weight is not sharded"),
+    "no TP": (
+        plan_mesh(2, tensor=2),
+        {"parallelize": lambda model, mesh: shard(model, mesh[SHARD])},
+        "TP was not applied",
+    ),
+    "a norm that counts replicas twice": (
+        HSDP,
+        clip_by(over_the_world),
+        r"the gradient norm .* 1.414 times as large, which is the square root of the replicate degree",
+    ),
+    "a norm of one shard": (FLAT, clip_by(torch.sqrt), r"the gradient norm is \S+ on rank 0, but"),
+    "no clipping": (
+        FLAT,
+        {"max_grad_norm": 0.1, "clip": lambda model, max_norm: None},
+        "the clipped gradient of first.weight differs",
+    ),
+    "unequal initial replicas": (
+        REPLICAS,
+        {"seed": None},
+        r"Before the first step, replicas of the weight first.weight differ .*: rank 1 against rank 0",
+    ),
+    "weights that sharding changes": (FLAT, {"parallelize": initialising_again}, "Sharding must not change"),
+    "an optimizer on stale parameters": (
+        FLAT,
+        {"parallelize": optimizer_first},
+        "4 of its 4 are no longer in",
+    ),
+    "a parameter left out of the optimizer": (
+        FLAT,
+        {"parallelize": with_optimizer(lambda model: torch.optim.AdamW(model.first.parameters(), lr=0.01))},
+        "the weight last.weight differs",
+    ),
+    "a wrong second moment": (
+        FLAT,
+        {
+            "parallelize": with_optimizer(
+                lambda model: torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.99))
+            )
+        },
+        "At step 1 .* the optimizer state exp_avg_sq of first.weight .* 10 times as large",
+    ),
+    "untied weights": (
+        FLAT,
+        {"model": lambda: Net(tied=True), "parallelize": layer_by_layer},
+        "first.weight and last.weight were one tied weight",
+    ),
+    "a layer that mixes rows": (
+        FLAT,
+        {"model": lambda: Net(nn.BatchNorm1d(5))},
+        "the sharding is sound. Look for .* a layer that mixes rows",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", TRAINING_FAULTS)
+def test_the_training_check_catches(fault):
+    plan, changes, message = TRAINING_FAULTS[fault]
+    with pytest.raises(AssertionError, match=message):
+        trains(plan, **changes)
+
+
+def on_meta():
+    with torch.device("meta"):
+        return nn.Linear(5, 5)
+
+
+def shard_then_initialise(model, mesh):
+    shard(model, mesh)
+    model.to_empty(device=harness.device())
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter.detach().to_local())
+
+
+def fsdp1(model, mesh):
+    hybrid = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": mesh}
+    return FullyShardedDataParallel(model, device_id=harness.device(), use_orig_params=True, **hybrid)
+
+
+CORRECT = {
+    "DDP": (REPLICAS, {"parallelize": lambda model, mesh: DistributedDataParallel(model), "seed": None}),
+    "FSDP1": (HSDP, {"parallelize": fsdp1, "max_grad_norm": 0.1}),
+    "a model on meta": (FLAT, {"model": on_meta, "parallelize": shard_then_initialise}),
+    "its own clipping": (FLAT, clip_by(over_the_world)),
+    "kinks in bf16": (
+        FLAT,
+        {"model": lambda: Net(nn.ReLU()), "parallelize": times(1, **BF16), "precision": torch.bfloat16},
+    ),
+    # Its true gradient is 0, so Adam turns rounding into steps of full size.
+    "a bias that cancels": (
+        FLAT,
+        {"loss": lambda model, rows: model(rows).unflatten(0, (-1, 2)).diff(dim=1).square().mean()},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CORRECT)
+def test_the_training_check_passes(case):
+    plan, changes = CORRECT[case]
+    trains(plan, **changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": lambda: Net(nn.Dropout())}, "draws random numbers"),
+        ({"loss": lambda model, rows: 0 * model(rows).sum()}, "a fault could not show"),
+    ],
+    ids=["dropout", "no gradient"],
+)
+def test_the_training_check_gives_no_verdict_on(changes, message):
+    with pytest.raises(ValueError, match=message):
+        trains(FLAT, **changes)
