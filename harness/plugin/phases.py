@@ -6,6 +6,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import pytest
+from _pytest._code.code import ReprEntryNative
 
 from harness.errors import Deadlock, Mismatch, RunError
 from harness.launch import pickling
@@ -134,8 +135,7 @@ def _put_first(report: pytest.TestReport, who: str, headline: str, aftermath: st
     if entries is None or not entries.reprentries:
         report.longrepr = f"{headline}\n\n{report.longreprtext}\n{aftermath}".strip()
         return
-    first = entries.reprentries[0]
-    first.lines = [f"{headline}\n", *first.lines]
+    entries.reprentries = [ReprEntryNative([f"{headline}\n"]), *entries.reprentries]
     if rich.reprcrash:
         rich.reprcrash.message = f"[{who}] {rich.reprcrash.message}"
     if aftermath:

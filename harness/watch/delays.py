@@ -9,7 +9,7 @@ from typing import Any
 from harness.watch import tap
 
 # Far apart next to the operating system's noise, so that a seed gives the same order again.
-_DELAYS = (0.0, 0.0, 0.04, 0.08, 0.16)
+_DELAYS = (0.0, 0.0, 0.0, 0.05, 0.1, 0.3)
 _ALWAYS_DRAWN = 8
 
 

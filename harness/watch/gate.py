@@ -24,9 +24,18 @@ class Gate:
         self._width = world_size
 
     def pass_through(self, call: Call) -> None:
-        slot = zlib.crc32(call.lane.encode(), call.position & 0xFFFFFFFF) or 1
-        mine = slot << 32 | zlib.crc32(repr(call.terms).encode())
+        clashes = [self._clashes(call, call.lane, call.terms)]
+        if call.splits:  # each pair of members must agree on what passes between them, both ways
+            for peer, sent, expected in zip(call.members, *call.splits, strict=True):
+                low, high = sorted((call.rank, peer))
+                sizes = (sent, expected) if call.rank == low else (expected, sent)
+                clashes.append(self._clashes(call, f"{call.lane} {low} {high}", sizes))
+        if any(clashes):
+            time.sleep(_HOLD_SECONDS)
+
+    def _clashes(self, call: Call, topic: str, claim: object) -> bool:
+        slot = zlib.crc32(topic.encode(), call.position & 0xFFFFFFFF) or 1
+        mine = slot << 32 | zlib.crc32(repr(claim).encode())
         row = slot % _ROWS * self._width
         self._cells[row + call.rank] = mine
-        if any(cell >> 32 == slot and cell != mine for cell in self._cells[row : row + self._width]):
-            time.sleep(_HOLD_SECONDS)
+        return any(cell >> 32 == slot and cell != mine for cell in self._cells[row : row + self._width])
