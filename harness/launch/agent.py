@@ -101,11 +101,14 @@ class Agent:
         except BaseException as error:
             self.fail(pickling.failure_of(error))
             self._ended = self._failed
-            if self.rank == self.options.debug_rank:
-                import pdb
-
-                pdb.post_mortem(error.__traceback__)
+            self.post_mortem(error)
         return None
+
+    def post_mortem(self, error: BaseException) -> None:
+        if self.rank == self.options.debug_rank:
+            import pdb
+
+            pdb.post_mortem(error.__traceback__)
 
     def finish(self, value: bytes | None) -> None:
         self._ended, self._finished = self._ended or "failed", True

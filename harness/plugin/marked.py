@@ -3,6 +3,7 @@
 import functools
 import pickle
 import re
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from harness.launch.blame import Outcome
 from harness.launch.options import Options, surroundings
 from harness.plugin import marks, phases, rank_side
 
+_SESSION = pytest.StashKey[str]()
 _CANNOT_FORK = pytest.StashKey[bool]()
 
 
@@ -59,12 +61,11 @@ class MarkedTest:
 
     def _server(self, invocation: rank_side.Invocation, options: Options) -> servers.Server:
         """Best is a server that has collected the tests. Failing that, each rank collects for itself."""
+        session = self._item.config.stash.setdefault(_SESSION, uuid.uuid4().hex)  # files change between them
         plain = servers.for_ranks(options.start_method, api.preloads(options))
         if options.start_method == "fork" and not self._item.config.stash.get(_CANNOT_FORK, False):
             try:
-                return servers.derived(
-                    rank_side.SERVE, (invocation, id(self._item.config), options.preload), plain
-                )
+                return servers.derived(rank_side.SERVE, (invocation, session, options.preload), plain)
             except servers.CannotServe:
                 self._item.config.stash[_CANNOT_FORK] = True
         return plain

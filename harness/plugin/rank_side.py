@@ -141,6 +141,12 @@ class _RankSide(Runner):
                 manager.unregister(plugin)
         return True
 
+    def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
+        from harness.launch import agent
+
+        if agent.current and call.excinfo:
+            agent.current.post_mortem(call.excinfo.value)
+
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage, when: str) -> None:
         if when == "runtest":
             found = warning_message

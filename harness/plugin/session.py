@@ -23,16 +23,15 @@ if TYPE_CHECKING:
 
 _BACKENDS = pytest.StashKey[list[str]]()
 _REPORTS = pytest.StashKey[list[str]]()
+_JOB_TAKEN = "MESH_HARNESS_IN_PLACE"
 _REPLAYED_FLAGS = ("--ranks-lazy-groups", "--ranks-device-id", "--ranks-share-gpu")
 
 
 def _under_torchrun() -> bool:
+    """Not if this pytest was merely started by a rank, local or in place, and has its variables."""
     run_id = os.environ.get("TORCHELASTIC_RUN_ID")
-    return (
-        run_id is not None
-        and not run_id.startswith("mesh-harness")
-        and "PYTEST_CURRENT_TEST" not in os.environ
-    )
+    taken = os.environ.get(_JOB_TAKEN) == os.environ.get("MASTER_PORT")
+    return run_id is not None and not run_id.startswith("mesh-harness") and not taken
 
 
 class Session:
@@ -52,6 +51,7 @@ class Session:
         if has_ranks:
             from harness.plugin.in_place import InPlace
 
+            os.environ[_JOB_TAKEN] = os.environ["MASTER_PORT"]
             self._in_place = InPlace(self._config, items)
             self._config.pluginmanager.register(self._in_place)
 

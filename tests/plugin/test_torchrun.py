@@ -1,0 +1,201 @@
+"""The suite in place under two torchrun agents on loopback, each standing for a node."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import xml.etree.ElementTree as ElementTree
+
+import psutil
+import pytest
+
+from tests.support.programs import wait_until
+
+HEAD = "import os, pathlib, time, pytest, torch, torch.distributed as dist, harness\n"
+
+
+def kill_tree(agent):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in [*psutil.Process(agent.pid).children(recursive=True), agent]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+
+class Job:
+    def __init__(self, folder, ranks_a_node, arguments):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.logs = [folder / f"node{node}.log" for node in (0, 1)]
+        self.agents = []
+        for node, log in enumerate(self.logs):
+            launch = f"--nnodes=2 --node-rank={node} --nproc-per-node={ranks_a_node} --master-addr=127.0.0.1 --master-port={port}"
+            command = [
+                sys.executable,
+                "-m",
+                "torch.distributed.run",
+                *launch.split(),
+                "-m",
+                "pytest",
+                "--ranks-backend=gloo",
+            ]
+            with log.open("w") as file:
+                self.agents.append(
+                    subprocess.Popen(
+                        [*command, *arguments],
+                        cwd=folder,
+                        env=os.environ
+                        | {
+                            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+                            "COLUMNS": "200",
+                        },
+                        stdout=file,
+                        stderr=file,
+                    )
+                )
+
+    def finish(self):
+        statuses = [agent.wait(timeout=150) for agent in self.agents]
+        self.output = "\n".join(log.read_text() for log in self.logs)
+        print(self.output)
+        return statuses
+
+
+@pytest.fixture
+def start(tmp_path):
+    jobs = []
+
+    def start(source, *arguments, ranks_a_node=1):
+        (tmp_path / "test_it.py").write_text(HEAD + source)
+        jobs.append(Job(tmp_path, ranks_a_node, arguments))
+        return jobs[-1]
+
+    yield start
+    for agent in (agent for job in jobs for agent in job.agents if agent.poll() is None):
+        kill_tree(agent)
+        agent.wait()
+
+
+def test_every_node_fails_and_each_failure_is_reported_once(start, tmp_path):
+    job = start(
+        """
+LAUNCHED = os.getpid()
+
+@pytest.mark.world_size(2, 4)
+def test_in_place(shared_tmp_path):
+    (shared_tmp_path / str(dist.get_rank())).touch()
+    dist.barrier()
+    assert (os.getpid(), len(os.listdir(shared_tmp_path)), os.environ["NODE_RANK"]) == (LAUNCHED, 4, str(dist.get_rank() // 2))
+
+def test_plain():
+    assert False
+
+@pytest.mark.world_size(4)
+def test_one_fails():
+    assert dist.get_rank() != 3
+    dist.barrier()
+
+@pytest.mark.world_size(4)
+def test_hang():
+    if dist.get_rank() != 2:
+        dist.barrier()
+
+def test_run(ranks):
+    assert ranks.run(dist.get_rank, world_size=4) == [0, 1, 2, 3]
+    with pytest.raises(harness.Mismatch):
+        ranks.run(lambda: dist.broadcast(torch.ones(1), dist.get_rank() % 2), world_size=4)
+    assert ranks.run(os.getpid, world_size=4)[int(os.environ["RANK"])] == LAUNCHED
+
+def test_another_size(ranks):
+    ranks.run(int, world_size=3)
+
+def test_leaves_early(ranks):
+    assert os.environ["RANK"] != "1"
+    ranks.run(int, world_size=4)
+
+@pytest.mark.world_size(4)
+def test_last():
+    harness.build_mesh(harness.plan_mesh(4, replicate=2))
+""",
+        "--junitxml=out.xml",
+        ranks_a_node=2,
+    )
+    assert job.finish() == [1, 1]
+    for once in (
+        "3 failed, 3 passed, 1 skipped, 2 deselected",
+        "Failed on rank 3 of 4",
+        "Failed on rank 1 of 4",
+        "The histories part",
+    ):
+        assert job.output.count(once) == 1, once
+    assert len(list(ElementTree.parse(tmp_path / "out.xml").iter("testcase"))) == 7
+
+
+def test_a_group_that_the_suite_made_is_left_alone(start, tmp_path):
+    (tmp_path / "conftest.py").write_text(
+        """
+import pytest
+from torch.distributed import init_process_group, distributed_c10d
+
+@pytest.fixture(scope="session", autouse=True)
+def world():
+    init_process_group("gloo")
+    return distributed_c10d._get_default_group()
+"""
+    )
+    job = start(
+        """
+@pytest.mark.world_size(2)
+@pytest.mark.parametrize("again", range(2))
+def test_marked(world, again):
+    dist.barrier()
+    assert dist.group.WORLD is world
+
+def test_run(ranks, world):
+    assert ranks.run(lambda: dist.group.WORLD is world) == [True, True]
+"""
+    )
+    assert job.finish() == [0, 0]
+    assert job.output.count("3 passed") == 1
+
+
+def test_ranks_that_collect_different_tests_stop(start):
+    job = start(
+        "@pytest.mark.world_size(2)\n@pytest.mark.parametrize('x', [os.environ['RANK']])\ndef test_it(x): pass"
+    )
+    assert job.finish() == [1, 1]
+    assert job.output.count("test_it.py::test_it[1]: only on rank 1") == 1
+
+
+STUCK = """
+@pytest.mark.world_size(2)
+def test_stuck():
+    dist.barrier()
+    pathlib.Path(f"started{dist.get_rank()}").touch()
+    if dist.get_rank() == SLEEPER:
+        time.sleep(600)
+    dist.barrier()
+"""
+
+
+@pytest.mark.parametrize("sleeper", [0, 1])
+def test_a_hang_ends_the_job_at_the_deadline(start, sleeper):
+    job = start(f"SLEEPER = {sleeper}{STUCK}", "--ranks-timeout=3")
+    assert job.finish() == [1, 1]
+    assert "did not finish within 3 s" in job.output and "test_it.py:8 in test_stuck" in job.output
+
+
+@pytest.mark.parametrize(
+    ("lost", "kill", "words"),
+    [
+        (1, kill_tree, "rank 1 of 2 went silent"),
+        (1, subprocess.Popen.kill, "rank 1 of 2 lost its torchrun agent"),
+        (0, kill_tree, "the first node is gone"),
+    ],
+)
+def test_a_lost_node_ends_the_job(start, tmp_path, lost, kill, words):
+    job = start(f"SLEEPER = {lost}{STUCK}", "--ranks-timeout=60")
+    wait_until(lambda: len(list(tmp_path.glob("started*"))) == 2, seconds=120)
+    kill(job.agents[lost])
+    assert job.finish()[1 - lost] == 1
+    assert words in job.output
