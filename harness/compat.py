@@ -120,3 +120,17 @@ def join_fake_world(rank: int, world_size: int) -> None:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+
+
+def resharding_meshes(model: torch.nn.Module) -> list[Any]:
+    """The meshes that FSDP2 makes for itself when `reshard_after_forward` is a number of ranks."""
+    from torch.distributed.fsdp import FSDPModule
+
+    meshes = []
+    for unit in model.modules():
+        state: Any = unit._get_fsdp_state() if isinstance(unit, FSDPModule) else None
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for group in filter(None, groups):
+            if group.post_forward_mesh_info not in (None, group.mesh_info):
+                meshes.append(group.post_forward_mesh_info.mesh)
+    return meshes

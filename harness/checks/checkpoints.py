@@ -60,20 +60,20 @@ def saved_run(subject: Subject, plan: MeshPlan, workload: Workload, **options: A
         yield saved
 
 
-def check_resumes(saved: Saved, plan: MeshPlan, subject: Subject | None = None) -> None:
-    """Load in new ranks, and train on. Another `subject` may do the loading."""
+def check_resumes(saved: Saved, plan: MeshPlan) -> None:
+    """Load in new ranks, and train on."""
     __tracebackhide__ = True
-    loader, workload, checkpoint = subject or saved.subject, saved.workload, saved.checkpoint
+    subject, workload, checkpoint = saved.subject, saved.workload, saved.checkpoint
     refuse_misfit(plan, workload)
 
     def resume() -> Record:
         with plain_errors():
-            recorder = Recorder(loader, plan, workload, checkpoint)
+            recorder = Recorder(subject, plan, workload, checkpoint)
         return recorder.train() if recorder.run.steps_done == checkpoint.step else recorder.record
 
     where = f"saving on {saved.plan}, and loading on {'the same mesh' if plan == saved.plan else plan}"
     try:
-        records = launch(loader, plan, resume, **saved.options)
+        records = launch(subject, plan, resume, **saved.options)
     except Exception as error:
         add_note(error, f"This happened after {where}.")
         raise
@@ -84,7 +84,7 @@ def check_resumes(saved: Saved, plan: MeshPlan, subject: Subject | None = None) 
     if plan == saved.plan:
         problem = next(_run_problems(records, saved, "the uninterrupted run"), None)
     else:  # sums are taken in another order there
-        problem = judge(loader, plan, workload, records, **saved.options)
+        problem = judge(subject, plan, workload, records, **saved.options)
     if problem:
         raise AssertionError(f"After {where}, the state is right, but training goes wrong. {problem}")
 

@@ -63,7 +63,7 @@ class Transformer(nn.Module):
         for parameter in module.parameters(recurse=False):
             nn.init.normal_(parameter, std=0.3)
         if module is self:
-            self.positions.normal_(std=0.25)
+            self.positions.copy_(torch.arange(self.positions.numel()).view_as(self.positions).sin() / 4)
             self.mask.fill_(True).triu_(1)
 
 

@@ -17,7 +17,7 @@ __all__ = ["patch", "unpatch"]
 
 _PARTS = {
     "mesh": [*config.EDITS, meshes.PLANNED_MESH],
-    "warm_up": [meshes.WARM_UP],
+    "warm_up": meshes.WARM_UP,
     "gloo": [meshes.GLOO],
     "rank0_load": [weights.RANK0_LOAD],
     "equal_replicas": weights.EQUAL_REPLICAS,

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from harness import compat
 from harness.composer.config import degrees_of
 from harness.composer.edits import around, is_fsdp2
+from harness.composer.weights import around_sharding
 from harness.mesh import warm_up
 from harness.plan import REPLICATE, SHARD, TENSOR, MeshPlan, PlanError
 from harness.plan.layout import Layout, with_whole_numbers
@@ -39,11 +40,21 @@ def PLANNED_MESH(original: Callable[..., Any], device: Any, config: Any, tp_conf
 
 
 @_around_mesh
-def WARM_UP(original: Callable[..., Any], device: Any, config: Any, tp_config: Any) -> Any:
+def _warm_up_mesh(original: Callable[..., Any], device: Any, config: Any, tp_config: Any) -> Any:
     mesh = original(device, config, tp_config)
     if is_fsdp2(config):
         warm_up(mesh)
     return mesh
+
+
+@around_sharding
+def _warm_up_resharding(original: Callable[..., None], model: torch.nn.Module, *rest: Any) -> None:
+    original(model, *rest)
+    for mesh in compat.resharding_meshes(model):
+        warm_up(mesh)
+
+
+WARM_UP = [_warm_up_mesh, _warm_up_resharding]
 
 
 @_around_mesh

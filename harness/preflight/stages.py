@@ -140,7 +140,8 @@ def _obstacles(
         return {"mesh": ("Composer is not installed.", f"{HOW_TO_INSTALL} Or pass --subject reference.")}
     version = trial.settings.fsdp_version
     try:
-        on_gpu = launch(subject, trial.plan, lambda: _survey(name, version), timeout=timeout)[0]
+        world = trial.plan if version == 1 else None  # only FSDP1 asks whether this many ranks get GPUs
+        on_gpu = launch(subject, world, lambda: _survey(name, version), timeout=timeout)[0]
     except Exception as error:
         cure = "" if name == "reference" else f"{HOW_TO_INSTALL} Or pass --subject reference."
         return {"mesh": (f"{name} cannot run here: {type(error).__name__}: {error}", cure)}

@@ -14,7 +14,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
+from harness import compat
 from harness.composer.gradients import step_mixed_groups_singly
+from harness.mesh import warm_up
 from harness.plan import TENSOR, MeshPlan
 from harness.subjects import reference_files
 from harness.subjects.loop import Loop
@@ -56,6 +58,8 @@ class Reference:
         meshes = self.meshes(plan)
         _start_from_rank0(model)
         shard(model, meshes, fsdp)
+        for mesh in compat.resharding_meshes(model):
+            warm_up(mesh)
         optimizer = workload.optimizer(model)
         optimizer.register_step_pre_hook(step_mixed_groups_singly)
         kind = fsdp.get("state_dict_type") or "sharded"

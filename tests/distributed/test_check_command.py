@@ -65,8 +65,36 @@ def test_the_patch_is_not_offered_for_what_it_does_not_cure(check):
 def test_fsdp1_at_scale_is_scaled_and_simulated_but_never_passed(check):
     config = "fsdp_config: {sharding_strategy: HYBRID_SHARD, data_parallel_replicate_degree: 8}"
     result = check(config, "--world-size=512", "--subject=reference")
-    assert result.exit_code == 3
-    assert_expected_inline(result.stdout.split("\n", 1)[1], """""")
+    assert result.exit_code == 3, result.stdout
+    assert_expected_inline(
+        result.stdout.split("\n", 1)[1],
+        """\
+Mesh        data_parallel_replicate 8 x data_parallel_shard 64
+World size  512 (given)
+FSDP        version 1 (Composer's default)
+Subject     reference (given)
+
+Stage        Verdict    Detail
+mesh         passed     data_parallel_replicate 2 x data_parallel_shard 3, and each axis joins the
+                        right ranks.
+warm groups  not tried  The reference has no FSDP1.
+                        To go further: Run this with --subject composer on a machine with 6 GPUs, or
+                        try the same layout under FSDP2 with --fsdp-version 2.
+training     not tried  The reference has no FSDP1.
+checkpoint   not tried  The reference has no FSDP1.
+full size    passed     In plain torch: Simulated ranks 0, 319, 511 of 512 (data_parallel_replicate
+                        8 x data_parallel_shard 64): the mesh, its groups and the shard shapes are
+                        as planned. No collective ran, so no numbers were checked.
+
+How this differs from your job:
+  - A toy transformer, random tokens and AdamW stand in for your model, data and optimizer.
+  - The world is scaled from 512 ranks to 6: data_parallel_replicate 2 x data_parallel_shard 3.
+  - The Trainer's precision is fp32, so every named mixed_precision mode is fp32 too.
+  - The reference is plain torch. It shows that the layout is sound, not what Composer does.
+
+No full answer: nothing failed on reference, but not every stage could be tried.
+""",
+    )
 
 
 def test_a_setting_that_cannot_work_fails_its_stage(check):

@@ -1,6 +1,8 @@
 """The faults behind the reported one: each shows on stock Composer, and one part of the patch cures it."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,6 +52,22 @@ class ApplyingTpItself(ReplicatingBySubclass):
                     parallelize_module(model, state.tp_config.device_mesh, layer_plan)
 
         return super().trainer(plan, model, callbacks=[*callbacks, Split()], **arguments)
+
+
+class LoadingFromAStore(Composer):
+    """Takes Composer's path for remote checkpoints, with a folder as the store."""
+
+    def trainer(self, plan, model, **arguments):
+        from composer.utils import ObjectStore
+
+        class Folder(ObjectStore):
+            def download_object(self, object_name, filename, **_):
+                Path(filename).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(object_name, filename)
+
+            get_uri = upload_object = get_object_size = list_objects = None
+
+        return super().trainer(plan, model, load_object_store=Folder(), **arguments)
 
 
 def past_earlier_faults(subject, kind=ReplicatingBySubclass):
@@ -128,6 +146,10 @@ class TestThePatch:
     def test_tp_refuses_a_model_that_is_on_meta_on_some_ranks(self, subject):
         with pytest.raises(ValueError, match="on meta on every rank or on none"):
             train(subject, TP, model=lambda: real_on_rank0_only(heads=4))
+
+    def test_a_strided_grid_loads_from_an_object_store(self, subject):
+        plan = plan_mesh(4, grid=[[1, 3], [0, 2]])
+        round_trip(LoadingFromAStore(subject.settings, patched=True), plan)
 
     def test_all_the_cures_work_together(self, subject):
         def foreach(model):  # the default on a GPU

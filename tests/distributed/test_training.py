@@ -7,7 +7,7 @@ import torch
 
 from harness import plan_mesh
 from harness.checks import toy
-from harness.checks.training import check_training
+from harness.checks.training import check_training, check_warm_groups
 from tests.support.subjects import configured
 
 PLANS = {
@@ -68,6 +68,13 @@ def test_bf16_is_really_in_use_and_too_coarse_for_the_fp32_tolerance(subject):
     plan = plan_mesh(2)
     with pytest.raises(AssertionError, match=r"At step 1 .* one process"):
         check_training(configured(subject, mixed_precision={"param_dtype": "bf16"}), plan, toy.workload(plan))
+
+
+@pytest.mark.subjects("reference", "composer-patched")
+def test_resharding_over_fewer_ranks_trains_and_its_own_groups_are_warm(subject):
+    plan, subject = plan_mesh(4), configured(subject, reshard_after_forward=2)
+    check_warm_groups(subject, plan, toy.workload(plan))
+    check_training(subject, plan, toy.workload(plan, steps=2))
 
 
 def test_the_toy_is_as_awkward_as_promised():

@@ -2,6 +2,14 @@
 
 import pytest
 
+import harness.subjects.composer  # noqa: F401 (pytester would drop it from sys.modules after the first run)
+
+# In place of the harness's plugin, which these tests do not need.
+OPTIONS = """
+def pytest_addoption(parser):
+    parser.addoption("--subject", action="append")
+    parser.addini("ranks_subject", "", type="args")
+"""
 TESTS = """
 import pytest
 pytestmark = [pytest.mark.known_fault("tp optimizer"), pytest.mark.subjects("composer")]
@@ -22,7 +30,8 @@ def run(pytester, monkeypatch):
     def run(installed, *arguments):
         monkeypatch.setattr("tests.support.subjects.composer_is_installed", lambda: installed)
         pytester.makepyfile(TESTS)
-        return pytester.runpytest("-p", "tests.support.subjects", *arguments)
+        pytester.makeconftest(OPTIONS)
+        return pytester.runpytest("-p", "no:mesh-harness", "-p", "tests.support.subjects", *arguments)
 
     return run
 
@@ -41,3 +50,8 @@ def test_without_composer_they_skip_and_say_how_to_get_it(run):
 
 def test_require_composer_turns_those_skips_into_errors(run):
     run(False, "--require-composer").assert_outcomes(errors=3)
+
+
+def test_an_option_chooses_among_the_subjects(run):
+    run(True, "--subject=reference").assert_outcomes(deselected=3)
+    run(True, "--subject=composr").stderr.fnmatch_lines(["*no subject 'composr'*"])
