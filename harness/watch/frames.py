@@ -5,6 +5,7 @@ import linecache
 import os
 import sysconfig
 from enum import Enum, auto
+from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 
@@ -14,7 +15,7 @@ _MOST_FRAMES = 12
 _HARNESS = Path(__file__).parent.parent
 _START_OF_A_RANK = str(_HARNESS / "launch" / "child.py")
 _STDLIB = Path(sysconfig.get_path("stdlib"))
-_PLUMBING = {"torch", "_pytest", "pytest", "pluggy", "hypothesis", "xdist", "execnet"}
+_PLUMBING = {"_pytest", "pytest", "pluggy", "hypothesis", "xdist", "execnet"}
 
 
 class Origin(Enum):
@@ -35,6 +36,9 @@ def origin(file: str) -> Origin:
             "mesh.py",
         )
         return Origin.LIBRARY if runs_as_a_program else Origin.PLUMBING
+    torch = find_spec("torch")  # which may be a source checkout
+    if torch and torch.origin and path.is_relative_to(Path(torch.origin).parent):
+        return Origin.PLUMBING
     for folder, package in zip(path.parts, path.parts[1:], strict=False):
         if folder in ("site-packages", "dist-packages"):
             return Origin.PLUMBING if package in _PLUMBING else Origin.LIBRARY

@@ -1,0 +1,189 @@
+"""Speed and memory, each as a ratio to a peer in the same run. Exits 1 if a target is missed."""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import harness
+
+SUITES = Path(__file__).parent / "suites"
+SUITE_SIZE = 50
+SLOW_SAMPLE = 4  # tests of the peers that take seconds each; the rest is extrapolated unless --full
+
+
+def meets(name, value, limit, unit="", at_least=False):
+    met = value >= limit if at_least else value <= limit
+    target = f"{'>=' if at_least else '<='} {limit}{unit}"
+    print(f"{'met   ' if met else 'MISSED'} {name}: {value:.2f}{unit} (target {target})")
+    return met
+
+
+def seconds(function, *args, **settings):
+    start = time.perf_counter()
+    harness.run(function, *args, backend="gloo", **settings)
+    return time.perf_counter() - start
+
+
+def time_suite(file, tests):
+    """The median of each further test, and the whole suite with its start-up."""
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "junit.xml")
+        command = [
+            sys.executable,
+            "-m",
+            "pytest",
+            "-q",
+            "-c",
+            os.devnull,
+            "-p",
+            "no:cacheprovider",
+            f"--junitxml={report}",
+            file,
+        ]
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        environment = os.environ | {
+            "BENCH_TESTS": str(tests),
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": loopback,
+        }
+        start = time.perf_counter()
+        result = subprocess.run(command, cwd=SUITES, env=environment, capture_output=True, text=True)
+        whole = time.perf_counter() - start
+        if result.returncode:
+            sys.exit(result.stdout + result.stderr)
+        further = statistics.median(
+            [float(case.get("time")) for case in ElementTree.parse(report).iter("testcase")][1:]
+        )
+    return further, whole + further * (SUITE_SIZE - tests)
+
+
+def launching(full):
+    slow = SUITE_SIZE if full else SLOW_SAMPLE
+    plans = {
+        "ranks.run": ("with_fixture.py", SUITE_SIZE),
+        "the marker": ("with_marker.py", SUITE_SIZE),
+        "mp.spawn": ("with_spawn.py", slow),
+        "MultiProcessTestCase": ("with_test_case.py", slow),
+        "MultiProcContinuousTest": ("with_continuous.py", SUITE_SIZE),
+    }
+    further, whole = {}, {}
+    for name, (file, tests) in plans.items():
+        further[name], whole[name] = time_suite(file, tests)
+        note = "" if tests == SUITE_SIZE else f" (extrapolated from {tests})"
+        print(f"{name:<24} further test {further[name]:6.3f} s, whole suite {whole[name]:6.1f} s{note}")
+    ours, peers = list(plans)[:2], list(plans)[2:]
+    for name in ours:
+        yield meets(
+            f"mp.spawn / {name}, each further test", further["mp.spawn"] / further[name], 40, at_least=True
+        )
+        yield meets(
+            f"{name} / the best peer, whole suite", whole[name] / min(whole[peer] for peer in peers), 1
+        )
+
+
+def train(steps):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
+    mesh = harness.build_mesh(harness.plan_mesh(4, replicate=2))
+    for module in [*model, model]:
+        fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for _ in range(steps):
+        model(torch.ones(8, 64)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def preloading(full):
+    warm = statistics.median(seconds(train, 1, world_size=4) for _ in range(5))
+    cold = min(seconds(train, 1, world_size=4, start_method="spawn") for _ in range(2))
+    print(f"an FSDP2 step test: {warm:.2f} s forked, {cold:.2f} s with cold imports")
+    yield meets("forked / cold", warm / cold, 0.25)
+
+
+def megabytes_of_every_rank():
+    dist.barrier()
+    server = psutil.Process().parent()
+    used = (
+        sum(process.memory_full_info().pss for process in [server, *server.children()])
+        if dist.get_rank() == 0
+        else 0
+    )
+    dist.barrier()
+    return used / 2**20
+
+
+def scaling(full):
+    times = {size: min(seconds(dist.barrier, world_size=size) for _ in range(3)) for size in (8, 16, 32, 64)}
+    print("a barrier test: " + ", ".join(f"{taken:.2f} s on {size} ranks" for size, taken in times.items()))
+    yield meets("time for each rank, at 64 / at 8", (times[64] / 64) / (times[8] / 8), 2)
+    yield meets(
+        "PSS of 64 ranks and their server",
+        harness.run(megabytes_of_every_rank, world_size=64, backend="gloo")[0],
+        1500,
+        " MB",
+    )
+
+
+def microseconds_a_collective():
+    tensor, start = torch.ones(1), time.perf_counter()
+    for _ in range(2000):
+        dist.all_reduce(tensor)
+    return (time.perf_counter() - start) / 2000 * 1e6
+
+
+def paired(measure, rounds):
+    """Medians with the watch on and off, taken in turn so that drift falls on both."""
+    pairs = [(measure(watch=True), measure(watch=False)) for _ in range(rounds)]
+    return [statistics.median(side) for side in zip(*pairs, strict=True)]
+
+
+def watching(full):
+    on, off = paired(lambda watch: seconds(train, 5, world_size=4, watch=watch), 15)
+    print(f"an FSDP2 training test: {on:.3f} s watched, {off:.3f} s not")
+    yield meets("added by the watch", 100 * (on / off - 1), 10, "%")
+    on, off = paired(
+        lambda watch: harness.run(microseconds_a_collective, world_size=1, backend="gloo", watch=watch)[0], 7
+    )
+    print(f"an all_reduce on one rank: {on:.0f} us watched, {off:.0f} us not")
+    yield meets("added by the watch", on - off, 100, " us")
+
+
+def verdicts(full):
+    faults = {"a deadlock": (int, 1), "an exception": (lambda: 1 / 0, 2), "a crash": (os.abort, 2)}
+    for name, (fault, limit) in faults.items():
+        times = []
+        for _ in range(5):
+            start = time.perf_counter()
+            try:
+                seconds(lambda act: act() if dist.get_rank() == 2 else dist.barrier(), fault, world_size=4)
+            except (harness.RunError, ZeroDivisionError):
+                times.append(time.perf_counter() - start)
+        yield meets(f"the slowest report of {name}, launch included", max(times), limit, " s")
+
+
+def main():
+    parts = {part.__name__: part for part in (launching, preloading, scaling, watching, verdicts)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", action="append", choices=parts)
+    parser.add_argument("--full", action="store_true", help=f"run all {SUITE_SIZE} tests of the slow peers")
+    arguments = parser.parse_args()
+    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {os.cpu_count()} cores")
+    seconds(int)  # starts the fork server
+    results = [met for name in arguments.only or parts for met in parts[name](arguments.full)]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
