@@ -39,7 +39,8 @@ def assert_trains_like_one_process(
         loss: `loss(model, batch)` gives the mean over the batch's rows.
         parallelize: `parallelize(model, mesh)` shards the model. It returns None, the model to train,
             or `(model, optimizer)` if it makes the optimizer too.
-        optimizer: `optimizer(model)` makes the optimizer. The default is AdamW.
+        optimizer: `optimizer(model)` makes the optimizer. The default is AdamW with lr=0.01.
+            One process always uses it, so one from `parallelize` must have the same settings.
         seed: Every rank's seed for `model()`. By default each rank has its own, as in a real job.
         microbatches: How many slices each rank accumulates gradients over.
         max_grad_norm: Clip the gradients to this norm.

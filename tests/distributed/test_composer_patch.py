@@ -198,10 +198,11 @@ def test_it_needs_no_harness_around_it(tmp_path, without):
     (tmp_path / "train.py").write_text(OUTSIDE)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    loopback_name = "lo0" if sys.platform == "darwin" else "lo"
     done = subprocess.run(
         [*torchrun, *loopback, "train.py", *without],
         cwd=tmp_path,
-        env=os.environ | {"NODE_RANK": "0", "CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | {"NODE_RANK": "0", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback_name},
         capture_output=True,
         text=True,
         timeout=200,
