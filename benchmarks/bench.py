@@ -1,6 +1,7 @@
 """Speed and memory, each as a ratio to a peer in the same run. Exits 1 if a target is missed."""
 
 import argparse
+import functools
 import os
 import statistics
 import subprocess
@@ -153,11 +154,11 @@ def watching(full):
     on, off = paired(lambda watch: seconds(train, 5, world_size=4, watch=watch), 15)
     print(f"an FSDP2 training test: {on:.3f} s watched, {off:.3f} s not")
     yield meets("added by the watch", 100 * (on / off - 1), 10, "%")
-    on, off = paired(
-        lambda watch: harness.run(microseconds_a_collective, world_size=1, backend="gloo", watch=watch)[0], 7
-    )
-    print(f"an all_reduce on one rank: {on:.0f} us watched, {off:.0f} us not")
-    yield meets("added by the watch", on - off, 100, " us")
+    for size in 1, 2:  # with more ranks than cores, each would also wait out its peers' overhead
+        timed = functools.partial(harness.run, microseconds_a_collective, world_size=size, backend="gloo")
+        on, off = paired(lambda watch, timed=timed: timed(watch=watch)[0], 9)
+        print(f"an all_reduce in a world of {size}: {on:.0f} us watched, {off:.0f} us not")
+        yield meets("added by the watch", on - off, 100, " us")
 
 
 def verdicts(full):

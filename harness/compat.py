@@ -22,6 +22,24 @@ def below_backend_select() -> Any:
     return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep torch.compile out of a function, at a fraction of `torch.compiler.disable`'s cost per call."""
+    from torch._dynamo.eval_frame import skip_code
+
+    set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+
+    def outside_dynamo(*args: Any, **kwargs: Any) -> Any:
+        compiling = set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            set_eval_frame(compiling)
+
+    skip_code(outside_dynamo.__code__)
+    vars(outside_dynamo)["_torchdynamo_disable"] = True  # a caller that is being traced breaks its graph here
+    return outside_dynamo
+
+
 @functools.cache
 def gloo_can_average() -> bool:
     """Without AVG, gloo's all_reduce raises, and its reduce_scatter sums in silence."""
@@ -63,7 +81,7 @@ def _kernels_see_reduce_ops() -> bool:
 def reduce_op_name(boxed: Any) -> str:
     """The name of the reduce op that a c10d kernel was given."""
     if _kernels_see_reduce_ops():
-        return _REDUCE_OPS[boxed.op()]
+        return _REDUCE_OPS[boxed._get_method("op")()]
     return getattr(_asked, "op", "SUM")  # the one caller that we do not see, DDP's reducer, sums
 
 
@@ -100,7 +118,7 @@ def _noting(function: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _asked.op = "SUM"
 
-    return torch.compiler.disable(noted)  # type: ignore[no-any-return]
+    return uncompiled(noted)
 
 
 def flight_recorder_environment() -> dict[str, str]:

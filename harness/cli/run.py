@@ -11,7 +11,7 @@ import click
 
 from harness.errors import BackendUnavailable, RunError
 from harness.launch.api import launch
-from harness.launch.options import BACKENDS, Options
+from harness.launch.options import BACKENDS, START_METHODS, Options
 from harness.launch.script import run_script
 
 
@@ -36,6 +36,11 @@ from harness.launch.script import run_script
 @click.option(
     "--backend", type=click.Choice(BACKENDS), help="Whether the ranks are lent GPUs. Default: auto."
 )
+@click.option(
+    "--start-method",
+    type=click.Choice(START_METHODS),
+    help="spawn starts slower than fork, but gives each rank its own hash seed, as torchrun does.",
+)
 @click.option("--share-gpu", is_flag=True, help="Experimental: let ranks share GPUs.")
 @click.option(
     "--pdb", "debug_rank", type=click.IntRange(0), metavar="RANK", help="Give this rank the terminal."
@@ -50,7 +55,7 @@ def command(
     The script calls init_process_group itself. Everything after SCRIPT is passed to it.
     Exits 0 if every rank finished, 1 if not.
     """
-    if not module and not Path(script).exists():
+    if not module and not Path(script).is_file():
         raise click.UsageError(f"there is no script {script!r}; for a module, use -m")
     if schedules and settings["schedule"] is not None:
         raise click.UsageError("give --schedules to search or --schedule to replay, not both")

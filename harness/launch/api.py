@@ -97,7 +97,8 @@ def _unpicklable(args: Sequence[object]) -> str:
 
 
 def preloads(options: Options) -> tuple[str, ...]:
-    return (*(name for name in _WORTH_PRELOADING if sys.modules.get(name)), *options.preload)
+    in_use = [name for name in _WORTH_PRELOADING if sys.modules.get(name)]
+    return (*in_use, *options.preload, *["harness.watch.preinstall"] * options.watch)
 
 
 def launch(

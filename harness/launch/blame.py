@@ -66,7 +66,8 @@ class Outcome:
             return self.verdict
         ranks, trouble = self.causes()[0]
         if isinstance(trouble, Died):
-            headline = f"RankDied: {name_ranks(ranks)} of {self.world_size} {trouble.how}."
+            each = "each of " if len(ranks) > 1 else ""
+            headline = f"RankDied: {each}{name_ranks(ranks)} of {self.world_size} {trouble.how}."
             stack = rank_table(dict.fromkeys(ranks, trouble.stack))
             return RankDied("\n\n".join(filter(None, [headline, stack, self.aftermath()])))
         error = pickling.exception_in(trouble)

@@ -127,7 +127,7 @@ class LocalFleet:
     def _hear(self, rank: int) -> Events:
         channel = self._ranks[rank].channel
         try:
-            return [(rank, message) for message in channel.drain()]
+            return [(rank, message) for batch in channel.drain() for message in batch]
         except EOFError:
             with contextlib.suppress(KeyError):
                 self._selector.unregister(channel.socket)

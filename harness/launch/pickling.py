@@ -1,5 +1,6 @@
 """Carries functions, values and exceptions between processes."""
 
+import contextlib
 import io
 import marshal
 import pickle
@@ -16,6 +17,7 @@ from tblib import Traceback, pickling_support
 from harness.errors import RunError
 from harness.launch.messages import Failed
 
+_MOST_FRAMES = 100  # of a RecursionError's thousand
 _BROKEN_CONNECTION = re.compile(
     r"(gloo|Gloo|Dist\w+Error|NCCL|nccl).*"
     r"(Connection (closed|reset|refused|was likely closed)|Broken pipe|[Ss]ocket.* closed"
@@ -84,7 +86,7 @@ def failure_of(error: BaseException) -> Failed:
     frames = error.__traceback__
     while frames and frames.tb_next and _is_ours(frames.tb_frame.f_globals.get("__name__", "")):
         frames = frames.tb_next
-    error.__traceback__ = frames
+    BaseException.with_traceback(error, frames)  # assignment would fail on a frozen dataclass
     kinds = {kind.__name__ for kind in type(error).__mro__}
     excused = "skipped" if kinds & {"Skipped", "SkipTest"} else "xfailed" if "XFailed" in kinds else None
     text = "".join(traceback.format_exception(error))
@@ -96,31 +98,42 @@ def _is_ours(module: str) -> bool:
 
 
 def _pickled(error: BaseException) -> bytes | None:
-    try:
+    """The fullest form that comes back with the same words."""
+    with contextlib.suppress(Exception):
+        plain = dumps(error)  # before tblib changes how its class is pickled
+        if _words(pickle.loads(plain)) == _words(error) and not (error.__cause__ or error.__context__):
+            return dumps(_StandIn(error, plain))
+    with contextlib.suppress(Exception):
         pickling_support.install(error)
-        whole = dumps(error)
-        pickle.loads(whole)
-        return whole
-    except Exception:
-        pass
-    try:  # it holds something unpicklable: keep its type, its words and its traceback
-        return dumps(_StandIn(error))
-    except Exception:
-        return None
+        if _words(pickle.loads(whole := dumps(error))) == _words(error):
+            return whole
+    with contextlib.suppress(Exception):  # it holds something unpicklable: keep its type and its words
+        if str(pickle.loads(bare := dumps(_StandIn(error, None)))):
+            return bare
+    return None
+
+
+def _words(error: BaseException) -> str:
+    return re.sub(r"0x[0-9a-f]+", "", str(error))
 
 
 class _StandIn:
-    def __init__(self, error: BaseException) -> None:
-        self._parts = type(error), str(error), Traceback(error.__traceback__).as_dict()
+    def __init__(self, error: BaseException, plain: bytes | None) -> None:
+        frames = error.__traceback__
+        for _ in range(sum(1 for _ in traceback.walk_tb(frames)) - _MOST_FRAMES):
+            frames = frames and frames.tb_next
+        self._parts = plain, type(error), str(error), Traceback(frames).as_dict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, self._parts
 
 
-def _rebuild(kind: type[BaseException], message: str, frames: dict[str, Any]) -> BaseException:
-    error = kind.__new__(kind)
-    error.args = (message,)
-    str(error)  # raises if the class needs the attributes that were lost
+def _rebuild(
+    plain: bytes | None, kind: type[BaseException], message: str, frames: dict[str, Any]
+) -> BaseException:
+    error: BaseException = pickle.loads(plain) if plain else kind.__new__(kind)
+    if not plain:
+        object.__setattr__(error, "args", (message,))
     return error.with_traceback(Traceback.from_dict(frames).as_traceback())
 
 

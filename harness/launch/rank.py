@@ -3,8 +3,13 @@
 import atexit
 import contextlib
 import faulthandler
+import gc
+import io
+import logging
+import multiprocessing.util
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -20,10 +25,12 @@ from harness import compat
 from harness.launch import measuring, sources
 from harness.launch.agent import Agent
 from harness.launch.messages import Job
-from harness.launch.wire import Channel
-from harness.watch.gate import Gate
+from harness.launch.wire import Channel, Outbox
+from harness.watch.gate import TableGate
 from harness.watch.threads import OWN_THREAD
 
+_FLUSH_EVERY_MS = 50
+_BUILT_IN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _UNSEEDED = torch.initial_seed()
 
 
@@ -37,8 +44,11 @@ def main(channel: Channel, job: Job, crash_log: int, listener: int, gate_table: 
     faulthandler.enable(crash_log)
     faulthandler.register(signal.SIGUSR2, crash_log)
     _become_a_fresh_process(job)
-    agent = Agent(rank, options, job.backend, channel.send, Gate(gate_table, options.world_size))
-    answering = threading.Thread(target=_answer_probes, args=(channel, agent), name=OWN_THREAD, daemon=True)
+    outbox = Outbox(channel)
+    agent = Agent(rank, options, job.backend, outbox.send, TableGate(gate_table, options.world_size))
+    answering = threading.Thread(
+        target=_answer_probes, args=(channel, outbox, agent), name=OWN_THREAD, daemon=True
+    )
     answering.start()
     store = _store(rank, listener)
 
@@ -96,12 +106,35 @@ def _store(rank: int, listener: int) -> dist.Store:
     )
 
 
-def _answer_probes(channel: Channel, agent: Agent) -> None:
+def _answer_probes(channel: Channel, outbox: Outbox, agent: Agent) -> None:
+    probes = select.poll()
+    probes.register(channel.socket, select.POLLIN)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            agent.answer(channel.receive())
+            if probes.poll(_FLUSH_EVERY_MS):
+                agent.answer(channel.receive())
+            outbox.flush()
 
 
 def _exit_as_python_would() -> None:
     threading._shutdown()  # type: ignore[attr-defined]  # joins the threads that are not daemons
     atexit._run_exitfuncs()
+    # The server's own exit hooks were dropped at the fork, but these two now concern this rank.
+    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
+    logging.shutdown()
+    _flush_open_files()
+
+
+def _flush_open_files() -> None:
+    """A rank is killed rather than finalised, which would lose what its files have buffered."""
+    files = [
+        found
+        for found in gc.get_objects()
+        if io.IOBase in type(found).__mro__ or type(found) in _BUILT_IN_FILES
+    ]
+    # Outermost first. Compressed files are whole only once closed.
+    for file in sorted(
+        files, key=lambda file: (type(file) is not io.TextIOWrapper, type(file) in _BUILT_IN_FILES)
+    ):
+        with contextlib.suppress(Exception):
+            file.close() if type(file).__module__ in ("gzip", "bz2", "lzma") else file.flush()

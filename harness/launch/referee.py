@@ -108,8 +108,7 @@ class _Referee:
         return waited > _GIVE_UP
 
     def _listen(self, seconds: float) -> None:
-        events = self._fleet.poll(seconds)
-        for rank, message in events:
+        for rank, message in self._fleet.poll(seconds):
             match message:
                 case Call():
                     self._ledger.add(message)
@@ -127,8 +126,6 @@ class _Referee:
                 case Done():
                     self._outcome.values[rank] = message.value
                     self._over.add(rank)
-        if 0 < len(events) < 100 and all(isinstance(message, Call) for _, message in events):
-            time.sleep(0.002)  # waking for every record would take the ranks' cores
 
     def _ask_everyone(self, flight_recorder: bool = False) -> dict[int, RankState]:
         states = self._watcher.states = {}

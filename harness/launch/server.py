@@ -44,7 +44,11 @@ def unsafe_to_fork() -> str | None:
         return "gave torch several threads"
     if torch.distributed.is_initialized():
         return "made a process group"
-    return "started a thread" if threading.active_count() > 1 else None
+    # A pytest plugin's own thread, such as pytest-rerunfailures', serves the caller and not the ranks.
+    homes = [
+        getattr(getattr(thread, "_target", None), "__module__", None) for thread in threading.enumerate()[1:]
+    ]
+    return None if all(str(home).startswith("pytest_") for home in homes) else "started a thread"
 
 
 def serve(channel: Channel, fresh_interpreters: bool = False) -> None:

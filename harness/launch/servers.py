@@ -38,7 +38,7 @@ _FORK_SAFE_SETTINGS = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or torch.cuda.is_available() would start the driver
 }
 _START_WITHIN = 600.0
-_MOST_KEPT = 6
+_MOST_KEPT = 8
 
 
 class CannotServe(ValueError):

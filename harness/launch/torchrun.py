@@ -22,6 +22,7 @@ from harness.launch.options import Options
 from harness.launch.post import HEARTBEAT, Post, PostedFleet
 from harness.launch.referee import supervise
 from harness.watch import groups, tap
+from harness.watch.gate import StoreGate
 from harness.watch.threads import OWN_THREAD
 from harness.wording import name_ranks
 
@@ -97,7 +98,8 @@ class Round:
         self._outcome: Future[Outcome] = Future()
         self._came_back = threading.Event()
         self._connections = Connections()
-        self.agent = Agent(cluster.rank, options, cluster.backend, self._outbox.append)
+        gate = StoreGate(dist.PrefixStore(f"{self._name}/gate", cluster.post.store))
+        self.agent = Agent(cluster.rank, options, cluster.backend, self._outbox.append, gate)
         self._made_world = False
 
     def ensure_world(self) -> None:

@@ -4,8 +4,13 @@ import pickle
 import socket
 import struct
 import threading
+from collections import deque
 from typing import Any
 
+from harness.watch.records import Call, Span
+
+_BATCH = 128
+_RECORDS = (Call, Span)
 _LENGTH = struct.Struct("!Q")
 
 
@@ -53,3 +58,25 @@ class Channel:
                 raise EOFError
             data += part
         return data
+
+
+class Outbox:
+    """Sends the watch's records in batches, which costs a collective far less than a message each.
+
+    Any other message takes the waiting records with it, so the order is kept.
+    """
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._waiting: deque[object] = deque()
+        self._flushing = threading.RLock()
+
+    def send(self, message: object) -> None:
+        self._waiting.append(message)
+        if not isinstance(message, _RECORDS) or len(self._waiting) >= _BATCH:
+            self.flush()
+
+    def flush(self) -> None:
+        with self._flushing:
+            if batch := [self._waiting.popleft() for _ in range(len(self._waiting))]:
+                self._channel.send(batch)

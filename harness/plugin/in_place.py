@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import shutil
 import sys
 import tempfile
@@ -20,7 +21,7 @@ from harness.launch.messages import Failed
 from harness.launch.options import Options, surroundings
 from harness.launch.torchrun import Cluster, Round
 from harness.plugin import fixtures, marked, marks, phases, settings
-from harness.plugin.rank_side import Runner
+from harness.plugin.rank_side import Runner, share_hypothesis_seed
 from harness.wording import fold, name_ranks
 
 
@@ -36,6 +37,7 @@ class InPlace(Runner):
         if self._cluster.rank != 0:
             self._keep_quiet()
         self._select(items)
+        share_hypothesis_seed(self._cluster.gather(random.getrandbits(32), self._options.timeout)[0])
 
     def _keep_quiet(self) -> None:
         config: Any = self._config
@@ -101,6 +103,8 @@ class InPlace(Runner):
 
         def body() -> phases.Leavings:
             leavings = self.run(item, nextitem, playing.agent.fail)
+            if not self._ran_on:  # it skipped in set-up, and other ranks may be making the world
+                playing.ensure_world()
             if playing.agent.owns_world():  # no fixture may outlive the group that it could hold
                 item.session._setupstate.teardown_exact(None)
             return leavings

@@ -65,8 +65,11 @@ class MarkedTest:
         plain = servers.for_ranks(options.start_method, api.preloads(options))
         if options.start_method == "fork" and not self._item.config.stash.get(_CANNOT_FORK, False):
             try:
-                return servers.derived(rank_side.SERVE, (invocation, session, options.preload), plain)
-            except servers.CannotServe:
+                return servers.derived(rank_side.SERVE, (invocation, session, api.preloads(options)), plain)
+            except servers.CannotServe as problem:
+                surroundings.announce(
+                    f"mesh-harness: each rank collects for itself, which is slower: {problem}"
+                )
                 self._item.config.stash[_CANNOT_FORK] = True
         return plain
 

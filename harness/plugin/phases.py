@@ -79,8 +79,8 @@ def pass_on_leavings(item: pytest.Item, outcome: Outcome) -> None:
         item.ihook.pytest_warning_recorded.call_historic(
             kwargs={"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
         )
-    for left in leavings:
-        item.user_properties += [pair for pair in left.properties if pair not in item.user_properties]
+    recorded = [*item.user_properties, *(pair for left in leavings for pair in left.properties)]
+    item.user_properties[:] = {repr(pair): pair for pair in recorded}.values()
 
 
 def merge_into(
@@ -107,9 +107,12 @@ def merge_into(
     if report.failed:
         if phase == "setup":
             report.when = "setup"  # an error, as any failing fixture is
+        aftermath = outcome.aftermath()
+        if cut_short := set(range(outcome.world_size)) - outcome.values.keys():
+            aftermath += f"\nStopped before the end of teardown: {name_ranks(cut_short)}."
         who = f"{name_ranks(ranks)} of {outcome.world_size}"
         if name_all or len(ranks) < outcome.world_size:
-            _put_first(report, who, f"Failed{_PHASES.get(phase, '')} on {who}.", outcome.aftermath())
+            _put_first(report, who, f"Failed{_PHASES.get(phase, '')} on {who}.", aftermath.strip())
     elif isinstance(report.longrepr, tuple) and len(ranks) < outcome.world_size:
         file, line, reason = report.longrepr
         report.longrepr = file, line, f"{reason} (on {name_ranks(ranks)})"

@@ -7,6 +7,7 @@ import contextlib
 import os
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from pathlib import Path
@@ -66,6 +67,13 @@ def address(item: pytest.Item) -> Address:
         node for node in item.listchain() if not isinstance(node, pytest.Directory | pytest.Session)
     ]
     return str(item.path), tuple(node.name for node in inside_file[1:])
+
+
+def share_hypothesis_seed(seed: int) -> None:
+    """Or each rank would draw its own examples."""
+    core: Any = sys.modules.get("hypothesis.core")
+    if core and core.global_force_seed is None:
+        core.global_force_seed = seed
 
 
 class Runner:
@@ -173,6 +181,7 @@ class _RankSide(Runner):
         for path in own, folder / "shared":
             path.mkdir(exist_ok=True)
         item.config._tmp_path_factory._basetemp = own  # type: ignore[attr-defined]
+        share_hypothesis_seed(zlib.crc32(os.fsencode(folder)))
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
         return self._leavings._replace(warnings=self._warnings)
 

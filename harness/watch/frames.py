@@ -15,6 +15,7 @@ _MOST_FRAMES = 12
 _HARNESS = Path(__file__).parent.parent
 _START_OF_A_RANK = str(_HARNESS / "launch" / "child.py")
 _STDLIB = Path(sysconfig.get_path("stdlib"))
+_TORCH = find_spec("torch")  # which may be a source checkout, outside site-packages
 _PLUMBING = {"_pytest", "pytest", "pluggy", "hypothesis", "xdist", "execnet"}
 
 
@@ -36,8 +37,7 @@ def origin(file: str) -> Origin:
             "mesh.py",
         )
         return Origin.LIBRARY if runs_as_a_program else Origin.PLUMBING
-    torch = find_spec("torch")  # which may be a source checkout
-    if torch and torch.origin and path.is_relative_to(Path(torch.origin).parent):
+    if _TORCH and _TORCH.origin and path.is_relative_to(Path(_TORCH.origin).parent):
         return Origin.PLUMBING
     for folder, package in zip(path.parts, path.parts[1:], strict=False):
         if folder in ("site-packages", "dist-packages"):

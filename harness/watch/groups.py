@@ -57,6 +57,12 @@ def _key(name: str) -> str:
     return f"{_worlds_made}/{name}/{_times_made[name]}"
 
 
+def this_world() -> tuple[int, int]:
+    """This rank and the world's size, from the group itself: tests often mock `dist.get_rank`."""
+    world = dist.distributed_c10d._get_default_group()
+    return world.rank(), world.size()
+
+
 def group_of(handle: dist.ProcessGroup) -> Group | None:
     """None for a group that torch.distributed did not make, whose members cannot be known."""
     if group := _known.get(handle):
@@ -72,7 +78,7 @@ def group_of(handle: dist.ProcessGroup) -> Group | None:
         label=label(handle.group_desc),
         has_nccl="nccl" in backends,
         is_fake="fake" in backends,
-        world=(dist.get_rank(), dist.get_world_size()),
+        world=this_world(),
         handle=weakref.ref(handle),
     )
     return _known[handle]
@@ -106,7 +112,7 @@ def name_world_after_mesh_axes() -> None:
         make(mesh, *args, **kwargs)
         if kwargs.get("_init_backend", True) and mesh.mesh_dim_names and dist.is_initialized():
             for axis, size in zip(mesh.mesh_dim_names, mesh.shape, strict=True):
-                if size == dist.get_world_size() and (group := group_of(mesh.get_group(axis))):
+                if size == this_world()[1] and (group := group_of(mesh.get_group(axis))):
                     group.label = axis
 
     DeviceMesh.__init__ = make_and_name  # type: ignore[method-assign,assignment]

@@ -21,7 +21,7 @@ _MOST_UNPOLLED = 4096
 _UNPOLLABLE = (*POINT_TO_POINT, "reduce_scatter")
 
 
-@dataclass
+@dataclass(slots=True)
 class _Open:
     call: Call
     use: tap.Use | None
@@ -47,7 +47,9 @@ class Recorder(tap.Listener):
         self._next_sweep = 0
         self._works: weakref.WeakKeyDictionary[dist.Work, _Open] = weakref.WeakKeyDictionary()
         self._latest = threading.local()
-        self._hears_anyone: set[tuple[str, int]] = set()
+        # By group and tag: open receives from any rank, and where one overlaps another receive.
+        self._from_any: Counter[tuple[str, int]] = Counter()
+        self._tangled: set[tuple[str, int]] = set()
         # Keeps their connections open after destroy_process_group, so that a peer still waiting
         # is reported as waiting for this rank, and is not blamed for a broken connection.
         self._recent_groups: deque[Any] = deque(maxlen=32)
@@ -55,6 +57,8 @@ class Recorder(tap.Listener):
     def call(self, use: tap.Use, proceed: Callable[[], Any]) -> Any:
         if use.group.world != self._world:  # the program made a world of its own, with other ranks
             return proceed()
+        if use.signature.op == "recv":
+            use = self._note_receive(use)
         entry = self._record(self._describe(use), use, use.timeout)
         result = self._inside(entry, entry.call.op, None, proceed)
         work = tap.work_in(result)
@@ -84,6 +88,9 @@ class Recorder(tap.Listener):
             sender = entry.use.group.members[work._source_rank()]
             known = self._describe(entry.use._replace(peer=sender))
             self._close(self._record(known._replace(settles=entry.call.slot), None, None))
+            self._from_any[inbox := (entry.use.group.key, entry.use.tag)] -= 1
+            if not self._from_any[inbox]:
+                self._tangled.discard(inbox)
         return result
 
     def create(self, creation: tap.Creation, proceed: Callable[[], Any]) -> Any:
@@ -93,7 +100,9 @@ class Recorder(tap.Listener):
         call = Call(
             self._world[0], 0, f"make {creation.key}", 0, creation.members, MAKE_GROUP, creation.label, terms
         )
-        made = self._blocking(call._replace(site=creation.site), None, creation.timeout, proceed)
+        made = self._blocking(
+            call._replace(site=creation.site, time=time.time()), None, creation.timeout, proceed
+        )
         self._recent_groups.append(made)
         return made
 
@@ -116,18 +125,25 @@ class Recorder(tap.Listener):
             any(entry.holds_stream for entry in entries),
         )
 
+    def _note_receive(self, use: tap.Use) -> tap.Use:
+        inbox, others = (use.group.key, use.tag), set(use.group.members) - {self._world[0]}
+        if use.peer is None and len(others) == 1:
+            return use._replace(peer=others.pop())
+        if self._from_any[inbox]:
+            self._tangled.add(inbox)
+        self._from_any[inbox] += use.peer is None
+        return use
+
     def _describe(self, use: tap.Use) -> Call:
         rank, group, made = self._world[0], use.group, use.signature
         lane, members, terms, needs_all = group.key, group.members, made.terms, made.needs_all
         if made.op in POINT_TO_POINT:
             source, target = (rank, use.peer) if made.op == "send" else (use.peer, rank)
             lane = f"{group.key} {source}>{target} tag {use.tag}"
-            if use.peer is None:
-                self._hears_anyone.add((group.key, use.tag))
-            else:
+            if use.peer is not None:
                 members, needs_all = tuple(sorted({rank, use.peer})), True
-            if made.op == "recv" and (group.key, use.tag) in self._hears_anyone:
-                terms = ()  # which send it will meet is no longer certain
+            if made.op == "recv" and (group.key, use.tag) in self._tangled:
+                terms = ()  # which send it will meet is not certain
         return Call(
             rank,
             0,
@@ -138,6 +154,7 @@ class Recorder(tap.Listener):
             group.label,
             terms,
             use.site,
+            time.time(),
             needs_all=needs_all,
             first_use=use.on_device and use.cold and not use.is_pair,
             on_device=use.on_device,
@@ -148,7 +165,10 @@ class Recorder(tap.Listener):
         with self._lock:
             self.calls += 1
             self._positions[call.lane] += 1
-            call = call._replace(number=self.calls, position=self._positions[call.lane], time=time.time())
+            # The same as `_replace`, which would be the slowest step of a recorded call.
+            call = tuple.__new__(
+                Call, (call.rank, self.calls, call.lane, self._positions[call.lane], *call[4:])
+            )
             self._send(call)
             if len(self._open) > self._next_sweep:
                 self._sweep()

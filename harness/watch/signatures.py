@@ -1,5 +1,6 @@
 """For each c10d op, what its members must agree on."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -53,15 +54,17 @@ def signature(name: str, arguments: dict[str, Any], members: Sequence[int]) -> S
     tensors = arguments[sized] if isinstance(arguments[sized], list) else [arguments[sized]]
     if not tensors:
         return None
-    device = tensors[0].device.type
+    device = "cpu" if tensors[0].is_cpu else tensors[0].device.type
     terms: list[tuple[str, Any]] = [] if op in POINT_TO_POINT else [("operation", op)]
     if op in _BARRIERS:
         return Signature(op, device, tuple(terms), needs_all=True)
 
-    terms.append(("dtype", str(tensors[0].dtype).removeprefix("torch.")))
+    terms.append(("dtype", _dtype_name(tensors[0].dtype)))
     if op == "all_to_all":
         return Signature(op, device, tuple(terms), False, splits=_splits(arguments, len(members)))
-    size: int | tuple[int, ...] = sum(tensor.numel() for tensor in tensors)
+    size: int | tuple[int, ...] = sum(map(torch.Tensor.numel, tensors))
+    if len(tensors) > 1:  # coalesced
+        size = tuple(map(torch.Tensor.numel, tensors))
     if name in _EVERYONES_PARTS and arguments[_EVERYONES_PARTS[name]]:
         parts = tuple(part.numel() for part in arguments[_EVERYONES_PARTS[name]][0])
         size = parts if len(set(parts)) > 1 else size
@@ -74,6 +77,11 @@ def signature(name: str, arguments: dict[str, Any], members: Sequence[int]) -> S
         terms.append(("root", members[root] if 0 <= root < len(members) else root))
     needs_all = op in _NEED_EVERY_MEMBER and isinstance(size, int) and size > 0
     return Signature(op, device, tuple(terms), needs_all, reduce_op)
+
+
+@functools.cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _splits(arguments: dict[str, Any], size: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

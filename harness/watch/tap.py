@@ -114,7 +114,7 @@ def _kernel(name: str) -> Callable[..., Any]:
             group.warm.add(use.on_device)
         return result
 
-    return torch.compiler.disable(kernel)  # type: ignore[no-any-return]
+    return compat.uncompiled(kernel)
 
 
 def _describe(group: groups.Group, made: Signature, arguments: dict[str, Any]) -> Use:
@@ -124,7 +124,7 @@ def _describe(group: groups.Group, made: Signature, arguments: dict[str, Any]) -
     return Use(
         group,
         made,
-        site=site_of(sys._getframe()),
+        site=site_of(sys._getframe(2)),
         on_device=on_device,
         cold=on_device not in group.warm,
         peer=group.members[peer] if peer is not None and 0 <= peer < len(group.members) else peer,
@@ -152,7 +152,7 @@ def _tap_waits() -> None:
         timeout = _seconds(args[0] if args else kwargs.get("timeout"))
         return _through("wait", lambda: real(work, *args, **kwargs), work, timeout)
 
-    dist.Work.wait = torch.compiler.disable(wait)  # type: ignore[method-assign]
+    dist.Work.wait = compat.uncompiled(wait)  # type: ignore[method-assign]
 
 
 def _tap_creation() -> None:
@@ -173,9 +173,7 @@ def _tap_creation() -> None:
             label=groups.label(given.get("group_desc")),
             site=site_of(sys._getframe()),
             timeout=_seconds(given.get("timeout")),
-            world=(given["group_rank"], given["group_size"])
-            if is_world
-            else (dist.get_rank(), dist.get_world_size()),
+            world=(given["group_rank"], given["group_size"]) if is_world else groups.this_world(),
         )
         return _through("create", lambda: real(*args, **kwargs), creation)
 

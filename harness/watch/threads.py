@@ -2,14 +2,15 @@
 
 import linecache
 import re
+import signal
 import sys
 import threading
 import traceback
 from itertools import takewhile
 from types import FrameType
 
-from harness.watch.frames import site_of
-from harness.watch.reach import may_make_calls
+from harness.watch.frames import Origin, origin, site_of
+from harness.watch.reach import Reach, reach_of
 from harness.watch.recorder import Recorder
 from harness.watch.records import SHORT_TIMEOUT, Doing, RankState, ThreadState
 from harness.watch.tasks import NativeThreads, Sleep, sleep_of
@@ -94,9 +95,14 @@ class Examiner:
             )
             if endless or (known_wait and sleep is not Sleep.AWAKE):
                 return Doing.BLOCKED, None
-        if ident == self._main or may_make_calls(frame):
+        if ident == self._main:  # an alarm's handler can break it out of a wait in Python
+            return Doing.PARKED if endless and not signal.getitimer(signal.ITIMER_REAL)[
+                0
+            ] else Doing.ACTIVE, None
+        reach = reach_of(frame)
+        if reach is Reach.CALLS:
             return Doing.PARKED if endless else Doing.ACTIVE, None
-        return Doing.IDLE if endless else Doing.TICKS, None
+        return Doing.TICKS if reach is Reach.WAKING and not endless else Doing.IDLE, None
 
 
 def _stack(frame: FrameType) -> list[FrameType]:
@@ -114,7 +120,9 @@ def _in_torch(frame: FrameType) -> bool:
 def _is_service(frame: FrameType) -> bool:
     if (_module(frame), frame.f_code.co_name) == ("concurrent.futures.thread", "_worker"):
         return bool(frame.f_locals["work_queue"].empty())
-    return any((_module(outer), outer.f_code.co_name) in _SERVICES for outer in _stack(frame))
+    # One that is inside a callback of the user's is judged by that code.
+    own = takewhile(lambda outer: origin(outer.f_code.co_filename) is not Origin.USER, _stack(frame))
+    return any((_module(outer), outer.f_code.co_name) in _SERVICES for outer in own)
 
 
 def _waits_without_timeout(frame: FrameType) -> bool:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as dcp
+import yaml
 from expecttest import assert_expected_inline
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -232,6 +233,24 @@ def idle_threads_stand_by():
     next(batches)
     if dist.get_rank():
         total()  # <-
+
+
+class Trainer:
+    def __init__(self):
+        self.model, self.step = DistributedDataParallel(linear()), 0
+        threading.Thread(target=self.log_progress, daemon=True).start()
+
+    def log_progress(self):
+        while True:
+            yaml.safe_dump({"rank": dist.get_rank(), "step": self.step, "gpu": torch.cuda.is_available()})
+            time.sleep(0.05)
+
+
+@hangs(2, "gloo")
+def a_trainer_logs_while_its_main_thread_waits_on_a_future():
+    Trainer()
+    if dist.get_rank():
+        ThreadPoolExecutor().submit(total).result()  # <-
 
 
 @pytest.mark.parametrize(("program", "world_size", "backend"), HANGS)

@@ -58,6 +58,22 @@ def send_and_receive(rank):
         dist.recv(ones(2), 0)  # <-
 
 
+def receive_from_any(rank):
+    if rank == 0:
+        dist.send(torch.ones(1), 1)  # <-
+    elif rank == 1:
+        dist.recv(torch.ones(1, dtype=torch.int32))  # <-
+
+
+def coalesced_sizes(rank):
+    functional.all_reduce_coalesced([ones(1 + rank), ones(4 - rank)], "sum", dist.group.WORLD)  # <-
+
+
+def with_a_mocked_world_size(rank):
+    dist.get_world_size = lambda group=None: 1
+    dist.all_reduce(ones(1 + rank), group=dist.new_group())  # <-
+
+
 def each_pair_makes_only_its_own_group(rank):
     dist.new_group([0, 1] if rank < 2 else [2, 3])  # <-
 
@@ -79,6 +95,9 @@ def shapes_of_the_grid(rank):
         (roots, "different roots"),
         (splits, "different split sizes"),
         (send_and_receive, "different sizes"),
+        (receive_from_any, "different dtypes"),
+        (coalesced_sizes, "different sizes"),
+        (with_a_mocked_world_size, "different sizes"),
         (each_pair_makes_only_its_own_group, "different groups"),
         (shapes_of_the_grid, "different groups"),
     ],

@@ -1,6 +1,7 @@
 """Healthy programs that look like hangs for a while. Each pauses for longer than a verdict takes."""
 
 import contextlib
+import logging
 import queue
 import threading
 import time
@@ -79,6 +80,33 @@ def a_worker_finds_the_call_in_its_queue(rank):
         jobs = queue.SimpleQueue()
         jobs.put(call)
         threading.Thread(target=lambda: (time.sleep(PAUSE), jobs.get()()), daemon=True).start()
+
+    crossed(rank, start)
+
+
+@healthy
+def a_log_handler_makes_the_call(rank):
+    def start(call):
+        class Reducing(logging.Handler):
+            def emit(self, record):
+                call()
+
+        logging.getLogger("metrics").addHandler(Reducing())
+        threading.Timer(PAUSE, logging.getLogger("metrics").warning, ["now"]).start()
+
+    crossed(rank, start)
+
+
+@healthy
+def a_sleeper_holds_the_callers_lock(rank):
+    def start(call):
+        def hold():
+            time.sleep(PAUSE)
+            lock.release()
+
+        (lock := threading.Lock()).acquire()
+        threading.Thread(target=lambda: lock.acquire() and call(), daemon=True).start()
+        threading.Thread(target=hold, daemon=True).start()
 
     crossed(rank, start)
 

@@ -1,6 +1,7 @@
 """No false pass and no wrong blame, however a rank ends; and nothing is left running."""
 
 import ctypes
+import dataclasses
 import os
 import pickle
 import signal
@@ -21,6 +22,15 @@ class Stubborn(Exception):
     def __init__(self, first, second):
         super().__init__(f"{first} and {second}")
         self.lock = threading.Lock()
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    code: int
+
+
+def recurse():
+    recurse()
 
 
 def throw(error):
@@ -62,6 +72,20 @@ def test_the_culprit_and_the_cause_are_named(ranks, fault, culprit, others_wait)
     assert words in report and f"rank {culprit} of 3" in report
     assert "Connection" not in report
     assert ranks.run(dist.get_rank) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("act", "kind", "words"),
+    [
+        (lambda: throw(Frozen(7)), Frozen, "7"),
+        (b"\xff".decode, UnicodeDecodeError, "invalid start byte"),
+        (recurse, RecursionError, "maximum recursion"),
+        (lambda: {}[object()], KeyError, "object object"),
+    ],
+)
+def test_odd_exceptions_keep_their_type_and_words(ranks, act, kind, words):
+    with pytest.raises(kind, match=words):
+        ranks.run(act, world_size=1)
 
 
 def test_a_crash_shows_its_line(ranks):

@@ -1,5 +1,7 @@
 """`mesh-harness run` on unchanged torchrun-style scripts."""
 
+import gzip
+
 import pytest
 from click.testing import CliRunner
 
@@ -41,6 +43,22 @@ def test_a_healthy_script_gets_its_arguments_and_exits_0(run, target, tmp_path):
     assert result.exit_code == 0, result.output
     assert "[rank 3] arguments ['-n', 'a b', '--help']" in result.output
     assert (tmp_path / "log3").read_text() == "kept"
+
+
+EXITING = """\
+import atexit, gzip, multiprocessing, os, pathlib, pickle, time
+class Mine: pass
+packed = gzip.open("packed.gz", "wt"); packed.write("kept")
+atexit.register(lambda: pathlib.Path("at exit").write_bytes(pickle.dumps(Mine())))
+multiprocessing.get_context("fork").Process(target=lambda: (time.sleep(0.5), open("child", "w"))).start()
+"""
+
+
+def test_a_script_exits_as_under_python(run, tmp_path):
+    (tmp_path / "exiting.py").write_text(EXITING)
+    assert run("-n", "1", "exiting.py").exit_code == 0
+    assert gzip.decompress((tmp_path / "packed.gz").read_bytes()) == b"kept"
+    assert (tmp_path / "at exit").stat().st_size and (tmp_path / "child").exists()
 
 
 @pytest.mark.parametrize(

@@ -169,6 +169,21 @@ def test_each_outcome_names_its_rank_and_cause(pytester, run_pytest):
     result.stdout.no_fnmatch_line("*Connection *")
 
 
+def test_every_rank_draws_the_same_hypothesis_examples(pytester, run_pytest):
+    pytester.makepyfile(
+        f"""{HEAD}from hypothesis import given, settings, strategies
+@pytest.mark.world_size(2)
+@settings(max_examples=10, deadline=None)
+@given(strategies.integers())
+def test_it(drawn):
+    both = [None, None]
+    dist.all_gather_object(both, drawn)
+    assert both == [drawn, drawn]
+"""
+    )
+    run_pytest().assert_outcomes(passed=1)
+
+
 TWO = """
 @pytest.mark.world_size(2)
 def test_bad():

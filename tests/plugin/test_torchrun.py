@@ -103,8 +103,13 @@ def test_hang():
 def test_run(ranks):
     assert ranks.run(dist.get_rank, world_size=4) == [0, 1, 2, 3]
     with pytest.raises(harness.Mismatch):
-        ranks.run(lambda: dist.broadcast(torch.ones(1), dist.get_rank() % 2), world_size=4)
+        ranks.run(lambda: dist.all_reduce(torch.ones(1 + dist.get_rank())), world_size=4)
     assert ranks.run(os.getpid, world_size=4)[int(os.environ["RANK"])] == LAUNCHED
+
+@pytest.mark.world_size(4)
+@pytest.mark.skipif(os.environ["RANK"] == "2", reason="not here")
+def test_one_skips():
+    pass
 
 def test_another_size(ranks):
     ranks.run(int, world_size=3)
@@ -122,13 +127,13 @@ def test_last():
     )
     assert job.finish() == [1, 1]
     for once in (
-        "3 failed, 3 passed, 1 skipped, 2 deselected",
+        "3 failed, 3 passed, 2 skipped, 2 deselected",
         "Failed on rank 3 of 4",
         "Failed on rank 1 of 4",
         "The histories part",
     ):
         assert job.output.count(once) == 1, once
-    assert len(list(ElementTree.parse(tmp_path / "out.xml").iter("testcase"))) == 7
+    assert len(list(ElementTree.parse(tmp_path / "out.xml").iter("testcase"))) == 8
 
 
 def test_a_group_that_the_suite_made_is_left_alone(start, tmp_path):
