@@ -72,31 +72,32 @@ def _fail_together(original: Callable[..., Any], path: str, state: Any, *rest: A
     """If rank 0 cannot read a file that it alone loads, Composer leaves the others waiting for it."""
     from composer.utils import checkpoint
 
-    if state.fsdp_config_version != 2 or not state.load_monolith_rank0_only:
+    if state.fsdp_config_version != 2:
         return original(path, state, *rest)
+    reporting = _announcing_failure if state.load_monolith_rank0_only else _sharing_failure
     with (
         swapped(checkpoint, "download_checkpoint", _sharing_failure(checkpoint.download_checkpoint, path)),
-        swapped(checkpoint, "safe_torch_load", _announcing_failure(checkpoint.safe_torch_load, path)),
+        swapped(checkpoint, "safe_torch_load", reporting(checkpoint.safe_torch_load, path)),
     ):
         return original(path, state, *rest)
 
 
-def _sharing_failure(download: Callable[..., Any], checkpoint: str) -> Callable[..., Any]:
-    """Composer's download leaves every rank at the same point, whether or not it fails."""
+def _sharing_failure(step: Callable[..., Any], checkpoint: str) -> Callable[..., Any]:
+    """For a step that leaves every rank at the same point, whether or not it fails."""
 
-    @functools.wraps(download)
+    @functools.wraps(step)
     def shared(*args: Any, **kwargs: Any) -> Any:
         result, cause = None, None
         try:
-            result = download(*args, **kwargs)
+            result = step(*args, **kwargs)
         except Exception as error:
             cause = error
         failures: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(failures, cause and _describe(checkpoint, cause))
-        if cause is not None:
+        if cause is not None and checkpoint in str(cause):  # it is clear as it stands
             raise cause
         if any(failures):
-            raise RuntimeError(next(filter(None, failures)))
+            raise RuntimeError(next(filter(None, failures))) from cause
         return result
 
     return shared

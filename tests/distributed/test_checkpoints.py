@@ -70,7 +70,7 @@ def test_it_resumes_in_new_ranks(subject, kind, optimizer, plans):
     [
         "sharded",
         pytest.param("async", marks=[pytest.mark.subjects("reference"), pytest.mark.full_matrix]),
-        pytest.param("full", marks=pytest.mark.full_matrix),
+        "full",
         pytest.param("rank0", marks=pytest.mark.known_fault("unreadable monolith")),
     ],
 )
