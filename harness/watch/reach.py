@@ -140,21 +140,22 @@ class _Search:
         for base in kind.__mro__:
             if _is_users(base):
                 self._namespaces.append(vars(base))
-                special += [
-                    part for name, part in vars(base).items() if name[:2] == "__" and name != "__init__"
-                ]
+                methods = {name: part for name, part in vars(base).items() if callable(part)}
+                special += [part for name, part in methods.items() if name[:2] == "__" and name != "__init__"]
             elif not _is_quiet(base.__module__):
                 raise _Unknown
             elif _is_users(kind):  # the library's half of the class names things too
-                methods = [part for part in vars(base).values() if isinstance(part, FunctionType)]
-                self._names.update(*(_names_in(method.__code__) - _THREAD_BOOKKEEPING for method in methods))
+                functions = [part for part in vars(base).values() if isinstance(part, FunctionType)]
+                self._names.update(
+                    *(_names_in(method.__code__) - _THREAD_BOOKKEEPING for method in functions)
+                )
         return special
 
     def _parts_of_instance(self, value: Any) -> Iterable[object]:
         kind = type(value)
         if isinstance(value, logging.Logger):
             return [value.parent, *value.handlers]
-        if isinstance(value, io.IOBase | logging.Handler) and not _is_users(kind):
+        if isinstance(value, io.IOBase | logging.Handler | threading.Condition) and not _is_users(kind):
             return ()
         parts = self._parts_of_class(kind)
         if isinstance(value, dict):
