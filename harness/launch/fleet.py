@@ -12,11 +12,12 @@ import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from harness.errors import RankDied
-from harness.launch import backends, lifeline
+from harness.launch import backends, child, lifeline
 from harness.launch.messages import Died, Exited, Forked, Job, Probe
 from harness.launch.output import Labeller
 from harness.launch.servers import Server, start_message
@@ -215,6 +216,7 @@ def _how(code: int) -> str:
 def _stack(process: _Rank) -> list[str]:
     """What faulthandler wrote, in the words of our other reports."""
     dump = _available(process.crash_log).decode(errors="replace")
-    frames = tuple((file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(dump))
-    frames = tuple(frame for frame in frames if frame != ("<string>", 1, "<module>"))  # `child.command`
-    return show_site(tuple(frame for frame in frames if origin(frame[0]) is Origin.USER) or frames[-20:])
+    frames = [(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(dump)]
+    # The main thread comes last, and below the rank's start lies the fork server's stack.
+    frames = list(takewhile(lambda frame: frame[0] != child.__file__, frames))
+    return show_site(tuple([frame for frame in frames if origin(frame[0]) is Origin.USER] or frames[-12:]))
