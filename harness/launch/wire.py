@@ -79,4 +79,10 @@ class Outbox:
     def flush(self) -> None:
         with self._flushing:
             if batch := [self._waiting.popleft() for _ in range(len(self._waiting))]:
-                self._channel.send(batch)
+                # Plain tuples pickle several times faster than named ones.
+                self._channel.send([tuple(sent) if type(sent) is Call else sent for sent in batch])
+
+
+def unpack(batch: list[Any]) -> list[Any]:
+    """The messages of one of an Outbox's batches."""
+    return [tuple.__new__(Call, message) if type(message) is tuple else message for message in batch]

@@ -62,7 +62,10 @@ def _fsdp2_warnings(config: "Config") -> Iterator[str]:
     if ignored := sorted(FSDP_KEYS & config.fsdp.keys() - FSDP2_KEYS - MESH_KEYS):
         yield f"Under FSDP2, Composer ignores {listed(ignored, limit=len(ignored))}."
     if tensor != 1:
-        yield "Under FSDP2, TP fails in Composer: its optimizer keeps the parameters from before TP."
+        yield (
+            "Under FSDP2, TP fails in Composer: its optimizer keeps the parameters from before TP. "
+            "harness.composer.patch() cures that."
+        )
 
 
 def _fsdp1_warnings(config: "Config") -> Iterator[str]:

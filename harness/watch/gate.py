@@ -25,13 +25,13 @@ def table_bytes(world_size: int) -> int:
 
 class Gate(ABC):
     def pass_through(self, call: Call) -> None:
-        clashes = [self._clashes(call, call.lane, call.terms)]
+        clash = self._clashes(call, call.lane, call.terms)
         if call.splits:  # each pair of members must agree on what passes between them, both ways
             for peer, sent, expected in zip(call.members, *call.splits, strict=True):
                 low, high = sorted((call.rank, peer))
                 sizes = (sent, expected) if call.rank == low else (expected, sent)
-                clashes.append(self._clashes(call, f"{call.lane} {low} {high}", sizes))
-        if any(clashes):
+                clash |= self._clashes(call, f"{call.lane} {low} {high}", sizes)
+        if clash:
             self._hold()
 
     def _hold(self) -> None:

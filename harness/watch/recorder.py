@@ -173,7 +173,7 @@ class Recorder(tap.Listener):
             if len(self._open) > self._next_sweep:
                 self._sweep()
             entry = self._open[call.number] = _Open(call, use, timeout)
-        if self._gate and call.terms:
+        if self._gate and call.terms and len(call.members) > 1:
             self._gate.pass_through(call)
         return entry
 

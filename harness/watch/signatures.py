@@ -55,33 +55,43 @@ def signature(name: str, arguments: dict[str, Any], members: Sequence[int]) -> S
     if not tensors:
         return None
     device = "cpu" if tensors[0].is_cpu else tensors[0].device.type
-    terms: list[tuple[str, Any]] = [] if op in POINT_TO_POINT else [("operation", op)]
     if op in _BARRIERS:
-        return Signature(op, device, tuple(terms), needs_all=True)
-
-    terms.append(("dtype", _dtype_name(tensors[0].dtype)))
+        return Signature(op, device, (("operation", op),), needs_all=True)
     if op == "all_to_all":
-        return Signature(op, device, tuple(terms), False, splits=_splits(arguments, len(members)))
-    size: int | tuple[int, ...] = sum(map(torch.Tensor.numel, tensors))
+        return _built(op, device, tensors[0].dtype)._replace(splits=_splits(arguments, len(members)))
+
+    size: int | tuple[int, ...] = tensors[0].numel()
     if len(tensors) > 1:  # coalesced
         size = tuple(map(torch.Tensor.numel, tensors))
     if name in _EVERYONES_PARTS and arguments[_EVERYONES_PARTS[name]]:
         parts = tuple(part.numel() for part in arguments[_EVERYONES_PARTS[name]][0])
         size = parts if len(set(parts)) > 1 else size
-    terms.append(("size", size))
-
     reduce_op = compat.reduce_op_name(arguments["reduce_op"]) if "reduce_op" in arguments else None
-    if reduce_op:
-        terms.append(("reduce op", reduce_op))
-    if (root := arguments.get("root_rank")) is not None:
-        terms.append(("root", members[root] if 0 <= root < len(members) else root))
+    if (root := arguments.get("root_rank")) is not None and 0 <= root < len(members):
+        root = members[root]
+    return _built(op, device, tensors[0].dtype, size, reduce_op, root)
+
+
+@functools.lru_cache(maxsize=1024)  # programs repeat themselves
+def _built(
+    op: str,
+    device: str,
+    dtype: torch.dtype,
+    size: int | tuple[int, ...] | None = None,
+    reduce_op: str | None = None,
+    root: int | None = None,
+) -> Signature:
+    terms = {
+        "operation": None if op in POINT_TO_POINT else op,
+        "dtype": str(dtype).removeprefix("torch."),
+        "size": size,
+        "reduce op": reduce_op,
+        "root": root,
+    }
     needs_all = op in _NEED_EVERY_MEMBER and isinstance(size, int) and size > 0
-    return Signature(op, device, tuple(terms), needs_all, reduce_op)
-
-
-@functools.cache
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return Signature(
+        op, device, tuple(term for term in terms.items() if term[1] is not None), needs_all, reduce_op
+    )
 
 
 def _splits(arguments: dict[str, Any], size: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:

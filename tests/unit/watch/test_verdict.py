@@ -103,3 +103,15 @@ def test_only_a_device_can_queue_a_matched_call_behind_an_unmatched_one():
     on_the_matched_call = Doing.WAITS, (), 1
     assert one_rank_waits(on_the_matched_call, on_device=True)
     assert not one_rank_waits(on_the_matched_call)
+
+
+@pytest.mark.parametrize(("needs_all", "stuck"), [(True, {0}), (False, set())])
+def test_a_free_member_can_serve_only_a_call_that_needs_few(needs_all, stuck):
+    ledger = Ledger()
+    ledger.add(Call(0, 1, "world", 1, (0, 1, 2), "recv", needs_all=needs_all))
+    states = {
+        0: RankState(0, 1, (ThreadState("", Doing.WAITS, call=1),), frozenset({1})),
+        1: RankState(1, 0, (ThreadState("", Doing.IDLE),), ended="returned", finished=True),
+        2: RankState(2, 0, (ThreadState("", Doing.ACTIVE),)),
+    }
+    assert set(verdict.deadlocked(ledger, states, 3)) == stuck
