@@ -6,7 +6,7 @@ import warnings
 from typing import Any, NamedTuple
 
 import pytest
-from _pytest._code.code import ReprEntryNative
+from _pytest._code.code import ReprEntryNative, ReprExceptionInfo, ReprFileLocation, ReprTraceback
 
 from harness.errors import Deadlock, Mismatch, RunError
 from harness.launch import pickling
@@ -93,7 +93,7 @@ def merge_into(
         report.sections += [(f"{title} (rank {rank})", text) for title, text in sections if text]
     if is_raised_in_caller(outcome):
         if report.failed and isinstance(error := outcome.error(), RunError):
-            report.longrepr = str(error)  # the caller's own traceback would say nothing
+            report.longrepr = _as_failure(str(error), report)  # the caller's traceback would say nothing
         return
     causes = sorted(outcome.causes(), key=lambda cause: getattr(cause[1], "excused", None) == "skipped")
     if not causes:
@@ -116,6 +116,15 @@ def merge_into(
     elif isinstance(report.longrepr, tuple) and len(ranks) < outcome.world_size:
         file, line, reason = report.longrepr
         report.longrepr = file, line, f"{reason} (on {name_ranks(ranks)})"
+
+
+def _as_failure(text: str, report: pytest.TestReport) -> ReprExceptionInfo:
+    """Unlike a plain string, this gives the short summary only its headline."""
+    file, line, _ = report.location
+    return ReprExceptionInfo(
+        reprtraceback=ReprTraceback([ReprEntryNative([f"{text}\n"])], extraline=None, style="native"),
+        reprcrash=ReprFileLocation(file, (line or 0) + 1, text.partition("\n")[0]),
+    )
 
 
 def _without_knock_ons(log: str) -> str:

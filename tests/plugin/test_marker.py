@@ -209,11 +209,13 @@ def test_exitfirst_last_failed_and_no_capture(pytester, run_pytest):
 def test_xdist_and_coverage(pytester):
     pytest.importorskip("xdist")
     pytest.importorskip("pytest_cov")
-    pytester.makepyfile(test_it=HEAD + TWO)
+    hang = "@pytest.mark.world_size(2)\ndef test_hang():\n    dist.get_rank() and dist.barrier()"
+    pytester.makepyfile(test_it=HEAD + TWO + hang)
     result = pytester.runpytest_subprocess("-n", "2", "--cov=.", "--cov-report=json", "--ranks-backend=gloo")
-    result.assert_outcomes(passed=1, failed=1)
+    result.assert_outcomes(passed=1, failed=2)
+    result.stdout.fnmatch_lines(["Deadlock: 1 of 2 ranks*"])
     result.stdout.fnmatch_lines(["FAILED *test_bad - ?rank 1 of 2? *"])
-    result.stdout.fnmatch_lines(["mesh-harness: gloo on the CPU*", "multi-rank tests: 0 on NCCL, 2 on gloo"])
+    result.stdout.fnmatch_lines(["mesh-harness: gloo on the CPU*", "multi-rank tests: 0 on NCCL, 3 on gloo"])
     assert (
         json.loads((pytester.path / "coverage.json").read_text())["files"]["test_it.py"]["missing_lines"]
         == []
