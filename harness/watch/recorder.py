@@ -13,8 +13,7 @@ import torch.distributed as dist
 
 from harness.watch import tap
 from harness.watch.gate import Gate
-from harness.watch.records import MAKE_GROUP, SHORT_TIMEOUT, Call, Span
-from harness.watch.signatures import POINT_TO_POINT
+from harness.watch.records import MAKE_GROUP, POINT_TO_POINT, SHORT_TIMEOUT, Call, Span
 
 _MOST_UNPOLLED = 4096
 # gloo's Work for these says "completed" only after a wait, which may happen unseen in C++.

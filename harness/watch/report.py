@@ -2,12 +2,11 @@
 
 from harness.watch.frames import place, show_site
 from harness.watch.ledger import Ledger, Meeting, differences
-from harness.watch.records import MAKE_GROUP, Call, Doing, RankState, ThreadState
+from harness.watch.records import MAKE_GROUP, POINT_TO_POINT, Call, Doing, RankState, ThreadState
 from harness.watch.verdict import States, Waits, pending
 from harness.wording import fold, name_ranks, rank_table, spans
 
 _MOST_CALLS = 4  # shown for one rank
-_PAIR_OPS = ("send", "recv")
 
 
 def deadlock(ledger: Ledger, states: States, stuck: Waits, world_size: int) -> str:
@@ -180,7 +179,7 @@ def _race(ledger: Ledger, stuck: Waits) -> str:
         "Call harness.warm_up(mesh) as soon as the mesh is made.",
         "If it still hangs after that, the order of the calls is itself at fault.",
     ]
-    if any(call.op in _PAIR_OPS for call in racing):
+    if any(call.op in POINT_TO_POINT for call in racing):
         lines.append(
             "A lone send or recv has a communicator of its own: after warm_up, use batch_isend_irecv."
         )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from harness import compat
-from harness.watch.records import Terms
+from harness.watch.records import POINT_TO_POINT, Terms
 
 # The op, its public name, and the argument whose size is the same on every member.
 OPS = {
@@ -32,7 +32,6 @@ OPS = {
     "recv_": ("recv", "tensors"),
     "recv_any_source_": ("recv", "tensors"),
 }
-POINT_TO_POINT = ("send", "recv")
 _BARRIERS = ("barrier", "monitored_barrier")
 _NEED_EVERY_MEMBER = ("all_reduce", "all_gather", "reduce_scatter")
 # These may be uneven by rank, so the members agree on the list of everyone's sizes.

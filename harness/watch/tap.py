@@ -17,8 +17,8 @@ import torch.distributed as dist
 from harness import compat
 from harness.watch import groups
 from harness.watch.frames import site_of
-from harness.watch.records import Site
-from harness.watch.signatures import OPS, POINT_TO_POINT, Signature, signature
+from harness.watch.records import POINT_TO_POINT, Site
+from harness.watch.signatures import OPS, Signature, signature
 
 
 class Use(NamedTuple):
