@@ -56,6 +56,13 @@ def gloo_can_average() -> bool:
     return True
 
 
+def drop_what_a_new_world_drops() -> None:
+    """Making the default group frees these caches, which in a fork would copy hundreds of pages."""
+    from torch._dynamo import trace_rules
+
+    getattr(trace_rules, "clear_lru_cache", lambda: None)()
+
+
 def average_by_summing(arguments: dict[str, Any], group_size: int) -> None:
     """Turn a c10d op's AVG into a SUM of divided inputs, which needs no step after the wait."""
     with torch.no_grad():

@@ -49,5 +49,3 @@ def _take_on(start: Start) -> None:
     os.chdir(start.folder)
     sys.path[:], sys.argv[:] = start.path, start.argv
     tempfile.tempdir = None
-    for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
-        del sys.path_importer_cache[entry]  # that folder may exist by now

@@ -11,11 +11,12 @@ import sys
 import threading
 from importlib import import_module
 
-from harness.launch import child, lifeline
+from harness.launch import child, hugepages, lifeline
 from harness.launch.messages import Exited, Forked, Ready
 from harness.launch.wire import Channel
 
 _MOST_DESCRIPTORS = 16
+_BUSY_AFTER_FORKS = 16  # huge pages cost a copy of the heap, which a few runs would not repay
 
 
 def forking(channel: Channel, modules: tuple[str, ...]) -> None:
@@ -28,7 +29,6 @@ def forking(channel: Channel, modules: tuple[str, ...]) -> None:
         if problem := unsafe_to_fork():
             channel.send(Ready(f"importing {module} {problem}, which a fork would not survive"))
             return
-    import_module("harness.launch.rank").prepare()
     serve(channel)
 
 
@@ -52,6 +52,10 @@ def unsafe_to_fork() -> str | None:
 
 
 def serve(channel: Channel, fresh_interpreters: bool = False) -> None:
+    if not fresh_interpreters:
+        import_module("harness.launch.rank").prepare()
+    for entry in [entry for entry, finder in sys.path_importer_cache.items() if finder is None]:
+        del sys.path_importer_cache[entry]  # that folder may exist by the time that a rank looks
     gc.collect()
     gc.freeze()  # or a rank's first full collection would copy every page
     _Server(channel, fresh_interpreters).run()
@@ -64,6 +68,8 @@ class _Server:
         self._children: dict[int, tuple[int, Channel]] = {}  # by pid: its tag, and whom to tell
         self._woken, self._waker = socket.socketpair()
         self._selector = selectors.PollSelector()
+        self._forks = 0
+        self._on_small_pages = [] if fresh_interpreters else hugepages.heap_pieces()
 
     def run(self) -> None:
         self._waker.setblocking(False)
@@ -73,7 +79,11 @@ class _Server:
             self._selector.register(connection, selectors.EVENT_READ)
         self._channel.send(Ready())
         while True:
-            for key, _ in self._selector.select():
+            has_chores = self._forks >= _BUSY_AFTER_FORKS and self._on_small_pages
+            ready = self._selector.select(0 if has_chores else None)
+            if has_chores and not ready:
+                hugepages.collapse(self._on_small_pages.pop())  # one at a time, so that no run waits
+            for key, _ in ready:
                 if key.fileobj is self._woken:
                     self._woken.recv(4096)
                     self._reap()
@@ -95,6 +105,7 @@ class _Server:
                 os._exit(1)
         for descriptor in standard + rest:
             os.close(descriptor)
+        self._forks += 1
         self._children[pid] = tag, status
         with contextlib.suppress(OSError):  # the run may be over already
             status.send(Forked(tag, pid))
