@@ -8,6 +8,7 @@ import re
 import sys
 import time
 import traceback
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -35,6 +36,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, ModuleType):
             self.modules.add(value.__name__)
+            # cloudpickle knows only plain modules, and torch.ops and torch.backends.cudnn are not.
+            if type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
+                return import_module, (value.__name__,)
         elif isinstance(value, FunctionType | type):
             self.modules.add(value.__module__)
             # pytest's outcomes claim to be builtins, so they would come back as look-alike classes.

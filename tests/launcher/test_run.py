@@ -30,6 +30,14 @@ def test_closures_and_lambdas_give_values_by_rank(ranks):
     assert ranks.run(lambda scale: offset + scale * dist.get_rank(), 2, world_size=3) == [10, 12, 14]
 
 
+def test_a_closure_may_name_the_modules_that_torch_gives_a_class_of_their_own(ranks):
+    def program():
+        torch.backends.cudnn.deterministic = True
+        return torch.ops.aten.neg(torch.ones(1)).item(), torch.backends.cudnn.deterministic
+
+    assert ranks.run(program, world_size=1) == [(-1, True)]
+
+
 def test_this_modules_classes_are_the_same_on_both_sides(ranks):
     def swap():
         points = [None, None]
