@@ -21,7 +21,8 @@ import harness
 
 SUITES = Path(__file__).parent / "suites"
 SUITE_SIZE = 50
-SLOW_SAMPLE = 4  # tests of the peers that take seconds each; the rest is extrapolated unless --full
+ROUNDS = 3  # of every suite in turn, so that the machine's drift falls on all
+SLOW_SAMPLE = 3  # tests of the peers that take seconds each; the rest is extrapolated unless --full
 
 
 def meets(name, value, limit, unit="", at_least=False):
@@ -80,8 +81,11 @@ def launching(full):
         "MultiProcContinuousTest": ("with_continuous.py", SUITE_SIZE),
     }
     further, whole = {}, {}
-    for name, (file, tests) in plans.items():
-        further[name], whole[name] = time_suite(file, tests)
+    rounds = [{name: time_suite(*plan) for name, plan in plans.items()} for _ in range(1 if full else ROUNDS)]
+    for name, (_, tests) in plans.items():
+        further[name], whole[name] = map(
+            statistics.median, zip(*(times[name] for times in rounds), strict=True)
+        )
         note = "" if tests == SUITE_SIZE else f" (extrapolated from {tests})"
         print(f"{name:<24} further test {further[name]:6.3f} s, whole suite {whole[name]:6.1f} s{note}")
     ours, peers = list(plans)[:2], list(plans)[2:]
@@ -138,10 +142,12 @@ def scaling(full):
 
 
 def microseconds_a_collective():
-    tensor, start = torch.ones(1), time.perf_counter()
-    for _ in range(2000):
+    tensor = torch.zeros(1)
+    dist.all_reduce(tensor)  # the ranks start the clock together
+    start = time.perf_counter()
+    for _ in range(1000):
         dist.all_reduce(tensor)
-    return (time.perf_counter() - start) / 2000 * 1e6
+    return (time.perf_counter() - start) / 1000 * 1e6
 
 
 def paired(measure, rounds):
@@ -156,7 +162,7 @@ def watching(full):
     yield meets("added by the watch", 100 * (on / off - 1), 10, "%")
     for size in 1, 2:  # with more ranks than cores, each would also wait out its peers' overhead
         timed = functools.partial(harness.run, microseconds_a_collective, world_size=size, backend="gloo")
-        on, off = paired(lambda watch, timed=timed: timed(watch=watch)[0], 9)
+        on, off = paired(lambda watch, timed=timed: timed(watch=watch)[0], 41)
         print(f"an all_reduce in a world of {size}: {on:.0f} us watched, {off:.0f} us not")
         yield meets("added by the watch", on - off, 100, " us")
 

@@ -16,10 +16,13 @@ _asked = threading.local()
 # Only NCCL could be probed for this.
 EAGER_GROUPS_SERVE_PAIRS = bool(torch.__version__ >= "2.8")
 
+# The dispatch keys that a BackendSelect kernel hands a call on to.
+BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-def below_backend_select() -> Any:
-    """The dispatch keys that a BackendSelect kernel hands a call on to."""
-    return torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+def redispatcher(op: Any) -> Any:
+    """`op.redispatch`, without its Python frame."""
+    return op._handle.redispatch_boxed
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -108,8 +111,8 @@ def expose_reduce_ops() -> torch.library.Library | None:
 
 
 def _hand_on(name: str) -> Callable[..., Any]:
-    op, below = getattr(torch.ops._c10d_functional, name).default, below_backend_select()
-    return lambda keys, *args, **kwargs: op.redispatch(keys & below, *args, **kwargs)
+    op = getattr(torch.ops._c10d_functional, name).default
+    return lambda keys, *args, **kwargs: op.redispatch(keys & BELOW_BACKEND_SELECT, *args, **kwargs)
 
 
 def _noting(function: Callable[..., Any]) -> Callable[..., Any]:

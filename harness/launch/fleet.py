@@ -21,7 +21,7 @@ from harness.launch import backends, child, lifeline
 from harness.launch.messages import Died, Exited, Forked, Job, Probe
 from harness.launch.output import Labeller
 from harness.launch.servers import Server, start_message
-from harness.launch.wire import Channel, unpack
+from harness.launch.wire import Channel
 from harness.watch import gate
 from harness.watch.frames import Origin, origin, show_site
 
@@ -128,7 +128,7 @@ class LocalFleet:
     def _hear(self, rank: int) -> Events:
         channel = self._ranks[rank].channel
         try:
-            return [(rank, message) for batch in channel.drain() for message in unpack(batch)]
+            return [(rank, message) for batch in channel.drain() for message in batch]
         except EOFError:
             with contextlib.suppress(KeyError):
                 self._selector.unregister(channel.socket)

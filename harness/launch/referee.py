@@ -13,7 +13,7 @@ from harness.launch.blame import Outcome
 from harness.launch.messages import Died, Done, Failed, FlightRecord, Probe
 from harness.launch.options import Options
 from harness.watch import report
-from harness.watch.records import Call, RankState, Span
+from harness.watch.records import RankState, Span, call_of
 from harness.watch.trace import Trace
 from harness.watch.watcher import Watcher
 from harness.wording import rank_table
@@ -109,9 +109,10 @@ class _Referee:
 
     def _listen(self, seconds: float) -> None:
         for rank, message in self._fleet.poll(seconds):
+            if type(message) is tuple:
+                self._ledger.add(call_of(message))
+                continue
             match message:
-                case Call():
-                    self._ledger.add(message)
                 case Span() if self._trace:
                     self._trace.add(rank, message)
                 case RankState():

@@ -7,10 +7,10 @@ import threading
 from collections import deque
 from typing import Any
 
-from harness.watch.records import Call, Span
+from harness.watch.records import Span
 
 _BATCH = 128
-_RECORDS = (Call, Span)
+_RECORDS = (tuple, Span)  # an Occurrence is the only plain tuple
 _LENGTH = struct.Struct("!Q")
 
 
@@ -73,16 +73,10 @@ class Outbox:
 
     def send(self, message: object) -> None:
         self._waiting.append(message)
-        if not isinstance(message, _RECORDS) or len(self._waiting) >= _BATCH:
+        if type(message) not in _RECORDS or len(self._waiting) >= _BATCH:
             self.flush()
 
     def flush(self) -> None:
         with self._flushing:
             if batch := [self._waiting.popleft() for _ in range(len(self._waiting))]:
-                # Plain tuples pickle several times faster than named ones.
-                self._channel.send([tuple(sent) if type(sent) is Call else sent for sent in batch])
-
-
-def unpack(batch: list[Any]) -> list[Any]:
-    """The messages of one of an Outbox's batches."""
-    return [tuple.__new__(Call, message) if type(message) is tuple else message for message in batch]
+                self._channel.send(batch)

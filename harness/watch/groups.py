@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     key: str  # the same on every member
     members: tuple[int, ...]  # global ranks, by rank in the group
@@ -31,7 +31,7 @@ class Group:
             return None
 
 
-_known: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKeyDictionary()
+_known: dict[int, Group] = {}  # by the id of a live handle
 _times_made: Counter[str] = Counter()
 _worlds_made = 0
 
@@ -65,23 +65,24 @@ def this_world() -> tuple[int, int]:
 
 def group_of(handle: dist.ProcessGroup) -> Group | None:
     """None for a group that torch.distributed did not make, whose members cannot be known."""
-    if group := _known.get(handle):
+    if group := _known.get(id(handle)):
         return group
     try:
         members = tuple(dist.get_process_group_ranks(handle))
         backends = dist.get_backend_config(handle)
     except (KeyError, ValueError, RuntimeError):
         return None
-    _known[handle] = Group(
+    identity = id(handle)
+    _known[identity] = Group(
         key=_key(handle.group_name),
         members=members,
         label=label(handle.group_desc),
         has_nccl="nccl" in backends,
         is_fake="fake" in backends,
         world=this_world(),
-        handle=weakref.ref(handle),
+        handle=weakref.ref(handle, lambda _: _known.pop(identity, None)),
     )
-    return _known[handle]
+    return _known[identity]
 
 
 def label(description: str | None) -> str:

@@ -20,15 +20,19 @@ class Ledger:
         if call.settles:
             self.open.pop(call.settles, None)
         # Two sets of ranks can each make a different group under one name, one set after the other.
-        meeting = self._groups_made.get(call.slot) or self.open.setdefault(call.slot, {})
-        if self.mismatch is None and meeting and differences(call, meeting):
+        slot = call.lane, call.position
+        meeting = self._groups_made.get(slot) or self.open.setdefault(slot, {})
+        alike = not call.splits  # the usual case, in which there is nothing more to find out
+        for other in meeting.values():
+            alike = alike and other.terms == call.terms and other.site == call.site
+        if not alike and self.mismatch is None and differences(call, meeting):
             self.mismatch = meeting
         meeting[call.rank] = call
         if len(meeting) >= len(call.members) and meeting is not self.mismatch:
-            self.open.pop(call.slot, None)
+            self.open.pop(slot, None)
             if call.op == MAKE_GROUP:
-                self._groups_made[call.slot] = meeting
-            elif all(other.site[:1] == call.site[:1] for other in meeting.values()):
+                self._groups_made[slot] = meeting
+            elif alike or all(other.site[:1] == call.site[:1] for other in meeting.values()):
                 self.drift.pop(call.lane, None)
             elif call.terms[:1] == (("operation", call.op),):  # a send and its recv never share a line
                 self.drift.setdefault(call.lane, meeting)

@@ -1,5 +1,6 @@
 """Turns what the tap sees on this rank into records, and keeps track of what has not finished."""
 
+import functools
 import threading
 import time
 import weakref
@@ -12,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from harness.watch import tap
-from harness.watch.gate import Gate
-from harness.watch.records import MAKE_GROUP, POINT_TO_POINT, SHORT_TIMEOUT, Call, Span
+from harness.watch.gate import Claim, Gate, claims_of
+from harness.watch.records import MAKE_GROUP, POINT_TO_POINT, SHORT_TIMEOUT, Call, Occurrence, Span
 
 _MOST_UNPOLLED = 4096
 # gloo's Work for these says "completed" only after a wait, which may happen unseen in C++.
@@ -22,7 +23,9 @@ _UNPOLLABLE = (*POINT_TO_POINT, "reduce_scatter")
 
 @dataclass(slots=True)
 class _Open:
-    call: Call
+    pattern: Call
+    number: int
+    position: int
     use: tap.Use | None
     timeout: float | None
     has_finished: Callable[[], bool] | None = None
@@ -35,13 +38,18 @@ class _Open:
 
 class Recorder(tap.Listener):
     def __init__(
-        self, rank: int, world_size: int, send: Callable[[Call | Span], None], gate: Gate | None, spans: bool
+        self,
+        rank: int,
+        world_size: int,
+        send: Callable[[Occurrence | Span], None],
+        gate: Gate | None,
+        spans: bool,
     ) -> None:
         self._world, self._send, self._gate, self._spans = (rank, world_size), send, gate, spans
         self._lock = threading.RLock()
         self.calls = 0
-        self.waiting: dict[int, tuple[Call, float | None]] = {}  # by thread: for what, and for how long
-        self._positions: Counter[str] = Counter()
+        self.waiting: dict[int, tuple[_Open, float | None]] = {}  # by thread: for what, and for how long
+        self._positions: dict[str, int] = {}
         self._open: dict[int, _Open] = {}
         self._next_sweep = 0
         self._works: weakref.WeakKeyDictionary[dist.Work, _Open] = weakref.WeakKeyDictionary()
@@ -56,10 +64,11 @@ class Recorder(tap.Listener):
     def call(self, use: tap.Use, proceed: Callable[[], Any]) -> Any:
         if use.group.world != self._world:  # the program made a world of its own, with other ranks
             return proceed()
-        if use.signature.op == "recv":
+        op = use.signature.op
+        if op == "recv":
             use = self._note_receive(use)
-        entry = self._record(self._describe(use), use, use.timeout)
-        result = self._inside(entry, entry.call.op, None, proceed)
+        entry = self._record(*self._describe(use), use, use.timeout)
+        result = self._inside(entry, "", None, proceed)
         work = tap.work_in(result)
         if work is not None:
             self._works[work] = entry
@@ -68,7 +77,7 @@ class Recorder(tap.Listener):
             self._follow_on_device(entry, work)
         elif work is None:
             self._close(entry)
-        elif entry.call.op not in _UNPOLLABLE:
+        elif op not in _UNPOLLABLE:
             entry.has_finished = work.is_completed
         return result
 
@@ -76,17 +85,18 @@ class Recorder(tap.Listener):
         entry = self._works.get(work)
         if entry is None:
             return proceed()
-        result = self._inside(entry, f"wait for {entry.call.op}", timeout, proceed)
-        if entry.call.on_device:  # only the stream has been told to wait
+        result = self._inside(entry, "wait for ", timeout, proceed)
+        if entry.pattern.on_device:  # only the stream has been told to wait
             entry.holds_stream = True
             return result
         self._close(entry)
         del self._works[work]
         self._latest.work = None
-        if entry.use and entry.call.op == "recv" and entry.use.peer is None:
+        if entry.pattern.op == "recv" and entry.use and entry.use.peer is None:
             sender = entry.use.group.members[work._source_rank()]
-            known = self._describe(entry.use._replace(peer=sender))
-            self._close(self._record(known._replace(settles=entry.call.slot), None, None))
+            known, claims = self._describe(entry.use._replace(peer=sender))
+            known = known._replace(settles=(entry.pattern.lane, entry.position))
+            self._close(self._record(known, claims, None, None))
             self._from_any[inbox := (entry.use.group.key, entry.use.tag)] -= 1
             if not self._from_any[inbox]:
                 self._tangled.discard(inbox)
@@ -99,9 +109,7 @@ class Recorder(tap.Listener):
         call = Call(
             self._world[0], 0, f"make {creation.key}", 0, creation.members, MAKE_GROUP, creation.label, terms
         )
-        made = self._blocking(
-            call._replace(site=creation.site, time=time.time()), None, creation.timeout, proceed
-        )
+        made = self._blocking(call._replace(site=creation.site), None, creation.timeout, proceed)
         self._recent_groups.append(made)
         return made
 
@@ -110,7 +118,7 @@ class Recorder(tap.Listener):
         if use.group.world != self._world:
             return proceed()
         lane = f"first use {use.group.key} {members if use.is_pair else ''}"
-        call = self._describe(use)._replace(lane=lane, members=members, terms=(), splits=None)
+        call = self._describe(use)[0]._replace(lane=lane, members=members, terms=(), splits=None)
         self._blocking(call._replace(needs_all=True, first_use=True), use, None, proceed)
 
     def unfinished(self) -> tuple[frozenset[int], frozenset[int], bool]:
@@ -119,8 +127,8 @@ class Recorder(tap.Listener):
             self._sweep()
             entries = list(self._open.values())
         return (
-            frozenset(entry.call.number for entry in entries),
-            frozenset(entry.call.number for entry in entries if entry.expires_soon()),
+            frozenset(entry.number for entry in entries),
+            frozenset(entry.number for entry in entries if entry.expires_soon()),
             any(entry.holds_stream for entry in entries),
         )
 
@@ -133,62 +141,38 @@ class Recorder(tap.Listener):
         self._from_any[inbox] += use.peer is None
         return use
 
-    def _describe(self, use: tap.Use) -> Call:
-        rank, group, made = self._world[0], use.group, use.signature
-        lane, members, terms, needs_all = group.key, group.members, made.terms, made.needs_all
-        if made.op in POINT_TO_POINT:
-            source, target = (rank, use.peer) if made.op == "send" else (use.peer, rank)
-            lane = f"{group.key} {source}>{target} tag {use.tag}"
-            if use.peer is not None:
-                members, needs_all = tuple(sorted({rank, use.peer})), True
-            if made.op == "recv" and (group.key, use.tag) in self._tangled:
-                terms = ()  # which send it will meet is not certain
-        return Call(
-            rank,
-            0,
-            f"{lane} nccl" if use.on_device else lane,
-            0,
-            members,
-            made.op,
-            group.label,
-            terms,
-            use.site,
-            time.time(),
-            needs_all=needs_all,
-            first_use=use.on_device and use.cold and not use.is_pair,
-            on_device=use.on_device,
-            splits=made.splits,
-        )
+    def _describe(self, use: tap.Use) -> tuple[Call, tuple[Claim, ...]]:
+        tangled = use.signature.op == "recv" and (use.group.key, use.tag) in self._tangled
+        return _pattern(use, use.group.label, tangled)
 
-    def _record(self, call: Call, use: tap.Use | None, timeout: float | None) -> _Open:
+    def _record(
+        self, pattern: Call, claims: tuple[Claim, ...], use: tap.Use | None, timeout: float | None
+    ) -> _Open:
         with self._lock:
-            self.calls += 1
-            self._positions[call.lane] += 1
-            # The same as `_replace`, which would be the slowest step of a recorded call.
-            call = tuple.__new__(
-                Call, (call.rank, self.calls, call.lane, self._positions[call.lane], *call[4:])
-            )
-            self._send(call)
+            number = self.calls = self.calls + 1
+            position = self._positions[pattern.lane] = self._positions.get(pattern.lane, 0) + 1
+            self._send((pattern, number, position, time.time()))
             if len(self._open) > self._next_sweep:
                 self._sweep()
-            entry = self._open[call.number] = _Open(call, use, timeout)
-        if self._gate and call.terms and len(call.members) > 1:
-            self._gate.pass_through(call)
+            entry = self._open[number] = _Open(pattern, number, position, use, timeout)
+        if claims and self._gate:
+            self._gate.pass_through(pattern, position, claims)
         return entry
 
     def _blocking(
         self, call: Call, use: tap.Use | None, timeout: float | None, proceed: Callable[[], Any]
     ) -> Any:
-        entry = self._record(call, use, timeout)
-        result = self._inside(entry, f"first use by {call.op}" if call.first_use else call.op, None, proceed)
+        entry = self._record(call, claims_of(call), use, timeout)
+        result = self._inside(entry, "first use by " if call.first_use else "", None, proceed)
         self._close(entry)
         return result
 
-    def _inside(self, entry: _Open, name: str, timeout: float | None, proceed: Callable[[], Any]) -> Any:
+    def _inside(self, entry: _Open, prefix: str, timeout: float | None, proceed: Callable[[], Any]) -> Any:
         thread = threading.get_ident()
-        self.waiting[thread] = entry.call, timeout
+        self.waiting[thread] = entry, timeout
         if self._spans:
-            self._send(Span(thread, time.time(), name, entry.call.group, entry.call.site))
+            call = entry.pattern
+            self._send(Span(thread, time.time(), prefix + call.op, call.group, call.site))
         try:
             return proceed()
         except BaseException:
@@ -209,7 +193,7 @@ class Recorder(tap.Listener):
 
     def _close(self, entry: _Open) -> None:
         with self._lock:
-            self._open.pop(entry.call.number, None)
+            self._open.pop(entry.number, None)
             entry.has_finished = None  # lets go of the Work and its tensors
 
     def _sweep(self) -> None:
@@ -218,3 +202,30 @@ class Recorder(tap.Listener):
         for entry in [entry for entry in entries if entry.has_finished and entry.has_finished()] + forgotten:
             self._close(entry)
         self._next_sweep = 2 * len(self._open)
+
+
+@functools.lru_cache(maxsize=1024)  # programs repeat themselves
+def _pattern(use: tap.Use, label: str, tangled: bool) -> tuple[Call, tuple[Claim, ...]]:
+    rank, group, made = use.group.world[0], use.group, use.signature
+    lane, members, needs_all = group.key, group.members, made.needs_all
+    if made.op in POINT_TO_POINT:
+        source, target = (rank, use.peer) if made.op == "send" else (use.peer, rank)
+        lane = f"{group.key} {source}>{target} tag {use.tag}"
+        if use.peer is not None:
+            members, needs_all = tuple(sorted({rank, use.peer})), True
+    call = Call(
+        rank,
+        number=0,
+        lane=f"{lane} nccl" if use.on_device else lane,
+        position=0,
+        members=members,
+        op=made.op,
+        group=label,
+        terms=() if tangled else made.terms,  # which send it will meet is not certain
+        site=use.site,
+        needs_all=needs_all,
+        first_use=use.on_device and use.cold and not use.is_pair,
+        on_device=use.on_device,
+        splits=made.splits,
+    )
+    return call, claims_of(call)

@@ -30,16 +30,27 @@ class Call(NamedTuple):
     group: str = "world"
     terms: Terms = ()
     site: Site = ()
-    time: float = 0.0
     needs_all: bool = True  # False if it may finish before every member has come
     first_use: bool = False  # it blocks its thread until the communicator is made
     on_device: bool = False
     splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # sent to and expected from each member
     settles: Slot | None = None  # the receive from any rank that turned out to be this
+    time: float = 0.0
 
     @property
     def slot(self) -> Slot:
         return self.lane, self.position
+
+
+# A Call as it travels: its pattern, which leaves out what changes each time, then its number, position and
+# time. Programs repeat themselves, so a batch carries few patterns. Plain tuples pickle fastest.
+Occurrence = tuple[Call, int, int, float]
+
+
+def call_of(occurrence: Occurrence) -> Call:
+    pattern, number, position, time = occurrence
+    # The same as `_replace`, in a third of the time.
+    return tuple.__new__(Call, (pattern[0], number, pattern[2], position, *pattern[4:-1], time))
 
 
 class Span(NamedTuple):

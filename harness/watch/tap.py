@@ -4,11 +4,11 @@ Collectives are caught in the dispatcher, because DTensor and DDP's reducer neve
 `torch.distributed`'s Python functions. Listeners subclass `Listener`.
 """
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -29,10 +29,10 @@ class Use(NamedTuple):
     site: Site
     on_device: bool  # NCCL serves it
     cold: bool  # no collective has used the group on that backend
-    peer: int | None  # of a send or recv, by global rank; None for a recv from any rank
-    tag: int
     timeout: float | None
-    batched: bool  # part of `batch_isend_irecv`
+    peer: int | None = None  # of a send or recv, by global rank; None for a recv from any rank
+    tag: int = 0
+    batched: bool = False  # part of `batch_isend_irecv`
 
     @property
     def is_pair(self) -> bool:
@@ -90,27 +90,28 @@ def work_in(result: Any) -> dist.Work | None:
 
 def _through(method: str, proceed: Callable[[], Any], *event: Any) -> Any:
     for listener in reversed(listeners):
-        proceed = functools.partial(getattr(listener, method), *event, proceed)
+        proceed = partial(getattr(listener, method), *event, proceed)
     return proceed()
 
 
 def _kernel(name: str) -> Callable[..., Any]:
     op = getattr(torch.ops.c10d, name).default
     names = [argument.name for argument in op._schema.arguments]
-    below = compat.below_backend_select()
+    redispatch, below, unbox = compat.redispatcher(op), compat.BELOW_BACKEND_SELECT, dist.ProcessGroup.unbox
     must_average = not compat.gloo_can_average()
 
     def kernel(keys: Any, *args: Any) -> Any:
         arguments = dict(zip(names, args, strict=False))
-        group = groups.group_of(dist.ProcessGroup.unbox(arguments["process_group"]))
+        group = groups.group_of(unbox(arguments["process_group"]))
         made = signature(name, arguments, group.members) if group and not group.is_fake else None
         if group is None or made is None or made.device == "meta":
-            return op.redispatch(keys & below, *args)
+            return redispatch(keys & below, *args)
         use = _describe(group, made, arguments)
         if must_average and made.reduce_op == "AVG" and not use.on_device:
             compat.average_by_summing(arguments, len(group.members))
-        result = _through("call", lambda: op.redispatch(keys & below, *arguments.values()), use)
-        if not use.is_pair:
+            args = tuple(arguments.values())
+        result = _through("call", partial(redispatch, keys & below, *args), use)
+        if use.cold and not use.is_pair:
             group.warm.add(use.on_device)
         return result
 
@@ -119,18 +120,16 @@ def _kernel(name: str) -> Callable[..., Any]:
 
 def _describe(group: groups.Group, made: Signature, arguments: dict[str, Any]) -> Use:
     on_device = group.has_nccl and made.device == "cuda"
-    peer = arguments.get("dst", arguments.get("src"))
     milliseconds = arguments.get("timeout", -1)
-    return Use(
-        group,
-        made,
-        site=site_of(sys._getframe(2)),
-        on_device=on_device,
-        cold=on_device not in group.warm,
+    timeout = milliseconds / 1000 if milliseconds > 0 else None
+    use = Use(group, made, site_of(sys._getframe(2)), on_device, on_device not in group.warm, timeout)
+    if made.op not in POINT_TO_POINT:
+        return use
+    peer = arguments.get("dst", arguments.get("src"))
+    return use._replace(
         peer=group.members[peer] if peer is not None and 0 <= peer < len(group.members) else peer,
         tag=0 if on_device else arguments.get("tag", 0),  # NCCL ignores tags
-        timeout=milliseconds / 1000 if milliseconds > 0 else None,
-        batched=made.op in POINT_TO_POINT and _called_from("batch_isend_irecv"),
+        batched=_called_from("batch_isend_irecv"),
     )
 
 
@@ -149,8 +148,8 @@ def _tap_waits() -> None:
     real = dist.Work.wait
 
     def wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
-        timeout = _seconds(args[0] if args else kwargs.get("timeout"))
-        return _through("wait", lambda: real(work, *args, **kwargs), work, timeout)
+        timeout = _seconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else None
+        return _through("wait", partial(real, work, *args, **kwargs), work, timeout)
 
     dist.Work.wait = compat.uncompiled(wait)  # type: ignore[method-assign]
 
@@ -160,7 +159,7 @@ def _tap_creation() -> None:
     real = dist.distributed_c10d._new_process_group_helper
     parameters = inspect.signature(real)
 
-    @functools.wraps(real)
+    @wraps(real)
     def create(*args: Any, **kwargs: Any) -> Any:
         given = parameters.bind(*args, **kwargs).arguments
         is_world = not given["global_ranks_in_group"]
@@ -175,6 +174,6 @@ def _tap_creation() -> None:
             timeout=_seconds(given.get("timeout")),
             world=(given["group_rank"], given["group_size"]) if is_world else groups.this_world(),
         )
-        return _through("create", lambda: real(*args, **kwargs), creation)
+        return _through("create", partial(real, *args, **kwargs), creation)
 
     dist.distributed_c10d._new_process_group_helper = create

@@ -75,11 +75,10 @@ class Examiner:
         waiting = self._recorder.waiting.get(ident) if self._recorder else None
         task = self._main_task if ident == self._main else thread.native_id if thread else None
         if waiting:
-            call, timeout = waiting
-            moving = not call.on_device and sleep_of(task) is Sleep.AWAKE
-            return Doing.ACTIVE if moving or (
-                timeout and timeout < SHORT_TIMEOUT
-            ) else Doing.WAITS, call.number
+            entry, timeout = waiting
+            moving = not entry.pattern.on_device and sleep_of(task) is Sleep.AWAKE
+            expiring = timeout and timeout < SHORT_TIMEOUT
+            return Doing.ACTIVE if moving or expiring else Doing.WAITS, entry.number
         if (ended and ident == self._main) or _is_service(frame):
             return Doing.IDLE, None
         if stream_held and _READS_THE_DEVICE.search(
