@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
+_KERNELS_SEE_REDUCE_OPS = hasattr(torch.classes.c10d.ReduceOp(), "op")
 _asked = threading.local()
 
 # From 2.8, a group made with `device_id` serves send and recv from its own communicator.
@@ -83,21 +84,16 @@ def give_cpu_streams_events() -> None:
         stream.record_event = lambda self, event=None: event or torch.cpu.Event()
 
 
-@functools.cache
-def _kernels_see_reduce_ops() -> bool:
-    return hasattr(torch.classes.c10d.ReduceOp(), "op")
-
-
 def reduce_op_name(boxed: Any) -> str:
     """The name of the reduce op that a c10d kernel was given."""
-    if _kernels_see_reduce_ops():
+    if _KERNELS_SEE_REDUCE_OPS:
         return _REDUCE_OPS[boxed._get_method("op")()]
     return getattr(_asked, "op", "SUM")  # the one caller that we do not see, DDP's reducer, sums
 
 
 def expose_reduce_ops() -> torch.library.Library | None:
     """Where a kernel cannot read its reduce op, note it on the way in. Keep the result alive."""
-    if _kernels_see_reduce_ops():
+    if _KERNELS_SEE_REDUCE_OPS:
         return None
     for name in dir(dist.ProcessGroup):
         if "reduce" in name and not name.startswith("__"):

@@ -50,11 +50,10 @@ class Agent:
         listeners = [
             Delays(options.schedule, rank) if options.schedule is not None else None,
             LazyGroups(recorder, options.device_id) if options.lazy_groups else None,
-            recorder,
         ]
-        tap.listeners[:] = filter(None, listeners)
+        tap.listeners[:], tap.keeper = filter(None, listeners), recorder
         compat.give_cpu_streams_events()
-        if tap.listeners or not compat.gloo_can_average():
+        if recorder or tap.listeners or not compat.gloo_can_average():
             tap.install()
 
     def make_world(self, store: dist.Store) -> None:

@@ -123,7 +123,7 @@ class Round:
         self._came_back.set()
         for thread in threads:
             thread.join()
-        tap.listeners.clear()
+        tap.listeners[:], tap.keeper = [], None
         outcome = self._outcome.result()
         if self.agent.owns_world():
             dist.destroy_process_group()

@@ -3,8 +3,6 @@
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
 
 from harness.watch import tap
 
@@ -24,7 +22,6 @@ class Delays(tap.Listener):
         self._seed, self._rank = seed, rank
         self._positions: Counter[str] = Counter()  # by group, so that threads do not shift each other
 
-    def call(self, use: tap.Use, proceed: Callable[[], Any]) -> Any:
+    def before(self, use: tap.Use) -> None:
         self._positions[use.group.key] += 1
         time.sleep(delay(self._seed, self._rank, use.group.key, self._positions[use.group.key]))
-        return proceed()

@@ -58,12 +58,12 @@ def site_of(innermost: FrameType | None) -> Site:
 
 def _frames_from(frame: FrameType | None, wanted: Origin | None = None) -> Site:
     found: list[Frame] = []
-    while frame is not None and len(found) < _MOST_FRAMES:
-        code = frame.f_code
-        if code.co_filename == _START_OF_A_RANK:  # below it lies the fork server's stack
-            break
-        if wanted is None or origin(code.co_filename) is wanted:
-            found.append((code.co_filename, frame.f_lineno or 0, code.co_name))
+    # Below the start of a rank lies the fork server's stack.
+    while frame is not None and (file := frame.f_code.co_filename) != _START_OF_A_RANK:
+        if origin(file) is wanted or wanted is None:
+            found.append((file, frame.f_lineno or 0, frame.f_code.co_name))
+            if len(found) == _MOST_FRAMES:
+                break
         frame = frame.f_back
     return tuple(found)
 

@@ -1,7 +1,6 @@
 """Gives gloo NCCL's laziness: the first use of a communicator blocks until its members arrive."""
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ class LazyGroups(tap.Listener):
         self._made: set[tuple[str, tuple[int, ...], bool]] = set()
         self._making: dict[tuple[str, tuple[int, ...], bool], threading.Lock] = {}
 
-    def call(self, use: tap.Use, proceed: Callable[[], Any]) -> Any:
+    def before(self, use: tap.Use) -> None:
         if members := self._communicator(use):
             key = use.group.key, members, use.is_pair
             with self._making.setdefault(key, threading.Lock()):
@@ -29,7 +28,6 @@ class LazyGroups(tap.Listener):
                     else:
                         _meet(use)
                     self._made.add(key)
-        return proceed()
 
     def _communicator(self, use: tap.Use) -> tuple[int, ...] | None:
         """The members of the lazily made communicator that NCCL would use for this call."""

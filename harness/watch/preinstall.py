@@ -6,7 +6,7 @@ from harness.watch import frames, tap
 
 tap.install()
 for _name, _module in list(sys.modules.items()):
-    if _name.startswith(("torch.distributed", "harness", "_pytest", "pluggy")) and (
-        _file := vars(_module).get("__file__")
-    ):
+    if _name.startswith(
+        ("torch.distributed", "torch.nn", "torch.autograd", "torch.utils", "harness", "_pytest", "pluggy")
+    ) and (_file := vars(_module).get("__file__")):
         frames.origin(_file)  # fills its cache

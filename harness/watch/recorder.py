@@ -28,15 +28,19 @@ class _Open:
     position: int
     use: tap.Use | None
     timeout: float | None
-    has_finished: Callable[[], bool] | None = None
+    work: dist.Work | None = None  # held only if it can say when it has finished
+    event: Any = None  # in its place, for a blocking call on a device
     holds_stream: bool = False  # later device work is queued behind it
+
+    def has_finished(self) -> bool:
+        return bool(self.work.is_completed() if self.work else self.event and self.event.query())
 
     def expires_soon(self) -> bool:
         timeout = self.timeout or (self.use and self.use.group.timeout(self.use.on_device))
         return bool(timeout and timeout < SHORT_TIMEOUT)
 
 
-class Recorder(tap.Listener):
+class Recorder:
     def __init__(
         self,
         rank: int,
@@ -52,7 +56,8 @@ class Recorder(tap.Listener):
         self._positions: dict[str, int] = {}
         self._open: dict[int, _Open] = {}
         self._next_sweep = 0
-        self._works: weakref.WeakKeyDictionary[dist.Work, _Open] = weakref.WeakKeyDictionary()
+        self._polled: dict[dist.Work, _Open] = {}
+        self._unpolled: weakref.WeakKeyDictionary[dist.Work, _Open] = weakref.WeakKeyDictionary()
         self._latest = threading.local()
         # By group and tag: open receives from any rank, and where one overlaps another receive.
         self._from_any: Counter[tuple[str, int]] = Counter()
@@ -61,43 +66,48 @@ class Recorder(tap.Listener):
         # is reported as waiting for this rank, and is not blamed for a broken connection.
         self._recent_groups: deque[Any] = deque(maxlen=32)
 
-    def call(self, use: tap.Use, proceed: Callable[[], Any]) -> Any:
+    def call(self, use: tap.Use, real: Callable[..., Any], *args: Any) -> Any:
         if use.group.world != self._world:  # the program made a world of its own, with other ranks
-            return proceed()
+            return real(*args)
         op = use.signature.op
         if op == "recv":
             use = self._note_receive(use)
-        entry = self._record(*self._describe(use), use, use.timeout)
-        result = self._inside(entry, "", None, proceed)
-        work = tap.work_in(result)
-        if work is not None:
-            self._works[work] = entry
-            self._latest.work = work  # torch hands the caller this same object, if it is still alive
-        if use.on_device:
-            self._follow_on_device(entry, work)
+        tangled = op == "recv" and (use.group.key, use.tag) in self._tangled
+        pattern, claims = _pattern(use, use.group.label, tangled)
+        entry = self._record(pattern, claims, use, use.timeout)
+        result = self._inside(entry, "", None, real, *args)
+        work = tap.work_in(result)  # torch hands the caller this same object, if it is still alive
+        if use.on_device and torch.cuda.is_current_stream_capturing():  # a query would spoil the CUDA graph
+            self._close(entry)
+        elif work is None and use.on_device:  # a blocking call, queued on the current stream
+            entry.event, entry.holds_stream = torch.cuda.current_stream().record_event(), True
         elif work is None:
             self._close(entry)
-        elif op not in _UNPOLLABLE:
-            entry.has_finished = work.is_completed
+        elif use.on_device or op not in _UNPOLLABLE:
+            self._polled[work], entry.work = entry, work
+        else:
+            self._unpolled[work], self._latest.work = entry, work
         return result
 
-    def wait(self, work: dist.Work, timeout: float | None, proceed: Callable[[], Any]) -> Any:
-        entry = self._works.get(work)
+    def wait(self, work: dist.Work, timeout: float | None, real: Callable[[dist.Work], Any]) -> Any:
+        entry = self._polled.get(work) or self._unpolled.get(work)
         if entry is None:
-            return proceed()
-        result = self._inside(entry, "wait for ", timeout, proceed)
+            return real(work)
+        result = self._inside(entry, "wait for ", timeout, real, work)
         if entry.pattern.on_device:  # only the stream has been told to wait
             entry.holds_stream = True
             return result
         self._close(entry)
-        del self._works[work]
-        self._latest.work = None
+        if entry.work is None:
+            self._unpolled.pop(work, None)
+            self._latest.work = None
         if entry.pattern.op == "recv" and entry.use and entry.use.peer is None:
             sender = entry.use.group.members[work._source_rank()]
-            known, claims = self._describe(entry.use._replace(peer=sender))
+            tangled = (inbox := (entry.use.group.key, entry.use.tag)) in self._tangled
+            known, claims = _pattern(entry.use._replace(peer=sender), entry.pattern.group, tangled)
             known = known._replace(settles=(entry.pattern.lane, entry.position))
             self._close(self._record(known, claims, None, None))
-            self._from_any[inbox := (entry.use.group.key, entry.use.tag)] -= 1
+            self._from_any[inbox] -= 1
             if not self._from_any[inbox]:
                 self._tangled.discard(inbox)
         return result
@@ -118,7 +128,9 @@ class Recorder(tap.Listener):
         if use.group.world != self._world:
             return proceed()
         lane = f"first use {use.group.key} {members if use.is_pair else ''}"
-        call = self._describe(use)[0]._replace(lane=lane, members=members, terms=(), splits=None)
+        call = _pattern(use, use.group.label, False)[0]._replace(
+            lane=lane, members=members, terms=(), splits=None
+        )
         self._blocking(call._replace(needs_all=True, first_use=True), use, None, proceed)
 
     def unfinished(self) -> tuple[frozenset[int], frozenset[int], bool]:
@@ -140,10 +152,6 @@ class Recorder(tap.Listener):
             self._tangled.add(inbox)
         self._from_any[inbox] += use.peer is None
         return use
-
-    def _describe(self, use: tap.Use) -> tuple[Call, tuple[Claim, ...]]:
-        tangled = use.signature.op == "recv" and (use.group.key, use.tag) in self._tangled
-        return _pattern(use, use.group.label, tangled)
 
     def _record(
         self, pattern: Call, claims: tuple[Claim, ...], use: tap.Use | None, timeout: float | None
@@ -167,14 +175,16 @@ class Recorder(tap.Listener):
         self._close(entry)
         return result
 
-    def _inside(self, entry: _Open, prefix: str, timeout: float | None, proceed: Callable[[], Any]) -> Any:
+    def _inside(
+        self, entry: _Open, prefix: str, timeout: float | None, real: Callable[..., Any], *args: Any
+    ) -> Any:
         thread = threading.get_ident()
         self.waiting[thread] = entry, timeout
         if self._spans:
             call = entry.pattern
             self._send(Span(thread, time.time(), prefix + call.op, call.group, call.site))
         try:
-            return proceed()
+            return real(*args)
         except BaseException:
             self._close(entry)  # the program has been told, and may choose to go on without it
             raise
@@ -183,23 +193,15 @@ class Recorder(tap.Listener):
             if self._spans:
                 self._send(Span(thread, time.time(), None))
 
-    def _follow_on_device(self, entry: _Open, work: dist.Work | None) -> None:
-        if torch.cuda.is_current_stream_capturing():  # a query would spoil the CUDA graph
-            self._close(entry)
-        elif work is None:  # a blocking call, queued on the current stream
-            entry.has_finished, entry.holds_stream = torch.cuda.current_stream().record_event().query, True
-        else:
-            entry.has_finished = work.is_completed
-
     def _close(self, entry: _Open) -> None:
-        with self._lock:
-            self._open.pop(entry.number, None)
-            entry.has_finished = None  # lets go of the Work and its tensors
+        self._open.pop(entry.number, None)
+        if entry.work:
+            self._polled.pop(entry.work, None)
 
     def _sweep(self) -> None:
         entries = list(self._open.values())
-        forgotten = [entry for entry in entries if entry.has_finished is None][:-_MOST_UNPOLLED]
-        for entry in [entry for entry in entries if entry.has_finished and entry.has_finished()] + forgotten:
+        forgotten = [entry for entry in entries if not (entry.work or entry.event)][:-_MOST_UNPOLLED]
+        for entry in [entry for entry in entries if entry.has_finished()] + forgotten:
             self._close(entry)
         self._next_sweep = 2 * len(self._open)
 

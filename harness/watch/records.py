@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 Frame = tuple[str, int, str]  # file, line, function
 Site = tuple[Frame, ...]  # innermost first
 Terms = tuple[tuple[str, Any], ...]  # what every member must agree on, by name
+Splits = tuple[tuple[int, ...], tuple[int, ...]]  # elements sent to, and expected from, each member
 Slot = tuple[str, int]  # a lane, and a position in it
 
 # A program that sets a timeout below this means to see it expire. A longer one is a safety net.
@@ -33,7 +34,7 @@ class Call(NamedTuple):
     needs_all: bool = True  # False if it may finish before every member has come
     first_use: bool = False  # it blocks its thread until the communicator is made
     on_device: bool = False
-    splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # sent to and expected from each member
+    splits: Splits | None = None
     settles: Slot | None = None  # the receive from any rank that turned out to be this
     time: float = 0.0
 

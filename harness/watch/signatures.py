@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from harness import compat
-from harness.watch.records import POINT_TO_POINT, Terms
+from harness.watch.records import POINT_TO_POINT, Splits, Terms
 
 # The op, its public name, and the argument whose size is the same on every member.
 OPS = {
@@ -38,26 +39,29 @@ _NEED_EVERY_MEMBER = ("all_reduce", "all_gather", "reduce_scatter")
 _EVERYONES_PARTS = {"allgather_": "output_tensors", "reduce_scatter_": "input_tensors"}
 
 
-class Signature(NamedTuple):
+@dataclass(frozen=True, eq=False)  # `_built` shares equal ones, and identity is quick to hash
+class Signature:
     op: str
     device: str
     terms: Terms
     needs_all: bool
-    reduce_op: str | None = None
-    splits: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    reduce_op: str | None
+    splits: Splits | None
 
 
 def signature(name: str, arguments: dict[str, Any], members: Sequence[int]) -> Signature | None:
     """None for a call with no tensors, which torch will refuse."""
     op, sized = OPS[name]
-    tensors = arguments[sized] if isinstance(arguments[sized], list) else [arguments[sized]]
+    tensors = arguments[sized]
+    if type(tensors) is not list:
+        tensors = [tensors]
     if not tensors:
         return None
     device = "cpu" if tensors[0].is_cpu else tensors[0].device.type
     if op in _BARRIERS:
-        return Signature(op, device, (("operation", op),), needs_all=True)
+        return _built(op, device)
     if op == "all_to_all":
-        return _built(op, device, tensors[0].dtype)._replace(splits=_splits(arguments, len(members)))
+        return _built(op, device, tensors[0].dtype, splits=_splits(arguments, len(members)))
 
     size: int | tuple[int, ...] = tensors[0].numel()
     if len(tensors) > 1:  # coalesced
@@ -75,25 +79,25 @@ def signature(name: str, arguments: dict[str, Any], members: Sequence[int]) -> S
 def _built(
     op: str,
     device: str,
-    dtype: torch.dtype,
+    dtype: torch.dtype | None = None,
     size: int | tuple[int, ...] | None = None,
     reduce_op: str | None = None,
     root: int | None = None,
+    splits: Splits | None = None,
 ) -> Signature:
     terms = {
         "operation": None if op in POINT_TO_POINT else op,
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": dtype and str(dtype).removeprefix("torch."),
         "size": size,
         "reduce op": reduce_op,
         "root": root,
     }
-    needs_all = op in _NEED_EVERY_MEMBER and isinstance(size, int) and size > 0
-    return Signature(
-        op, device, tuple(term for term in terms.items() if term[1] is not None), needs_all, reduce_op
-    )
+    needs_all = op in _BARRIERS or (op in _NEED_EVERY_MEMBER and isinstance(size, int) and size > 0)
+    given = tuple(term for term in terms.items() if term[1] is not None)
+    return Signature(op, device, given, needs_all, reduce_op, splits)
 
 
-def _splits(arguments: dict[str, Any], size: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+def _splits(arguments: dict[str, Any], size: int) -> Splits | None:
     """How many elements go to, and are expected from, each member."""
     if "input" in arguments:
         sent = _split(arguments["input"], arguments["input_split_sizes"], size)

@@ -1,7 +1,7 @@
 """Intercepts every collective, wait and group creation in this process, whoever makes it.
 
 Collectives are caught in the dispatcher, because DTensor and DDP's reducer never pass through
-`torch.distributed`'s Python functions. Listeners subclass `Listener`.
+`torch.distributed`'s Python functions.
 """
 
 import inspect
@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial, wraps
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -52,19 +52,24 @@ class Creation(NamedTuple):
 
 
 class Listener:
-    """Each method stands around the real thing: it must call `proceed` and return its result."""
-
-    def call(self, use: Use, proceed: Callable[[], Any]) -> Any:
-        return proceed()
-
-    def wait(self, work: dist.Work, timeout: float | None, proceed: Callable[[], Any]) -> Any:
-        return proceed()
+    def before(self, use: Use) -> None:
+        """A call is about to be made, and waits for this."""
 
     def create(self, creation: Creation, proceed: Callable[[], Any]) -> Any:
+        """Stands around the making of a group: it must call `proceed` and return its result."""
         return proceed()
 
 
-listeners: list[Listener] = []  # outermost first
+class Keeper(Protocol):
+    """The one that stands around everything. Each method must call the real thing and return its result."""
+
+    def call(self, use: Use, real: Callable[..., Any], *args: Any) -> Any: ...
+    def wait(self, work: dist.Work, timeout: float | None, real: Callable[[dist.Work], Any]) -> Any: ...
+    def create(self, creation: Creation, proceed: Callable[[], Any]) -> Any: ...
+
+
+listeners: list[Listener] = []
+keeper: Keeper | None = None
 _libraries: list[torch.library.Library | None] = []  # a library's kernels last as long as it does
 
 
@@ -88,12 +93,6 @@ def work_in(result: Any) -> dist.Work | None:
     return dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
 
 
-def _through(method: str, proceed: Callable[[], Any], *event: Any) -> Any:
-    for listener in reversed(listeners):
-        proceed = partial(getattr(listener, method), *event, proceed)
-    return proceed()
-
-
 def _kernel(name: str) -> Callable[..., Any]:
     op = getattr(torch.ops.c10d, name).default
     names = [argument.name for argument in op._schema.arguments]
@@ -110,7 +109,11 @@ def _kernel(name: str) -> Callable[..., Any]:
         if must_average and made.reduce_op == "AVG" and not use.on_device:
             compat.average_by_summing(arguments, len(group.members))
             args = tuple(arguments.values())
-        result = _through("call", partial(redispatch, keys & below, *args), use)
+        for listener in tuple(listeners):  # another thread may change the list
+            listener.before(use)
+        result = (
+            keeper.call(use, redispatch, keys & below, *args) if keeper else redispatch(keys & below, *args)
+        )
         if use.cold and not use.is_pair:
             group.warm.add(use.on_device)
         return result
@@ -148,8 +151,12 @@ def _tap_waits() -> None:
     real = dist.Work.wait
 
     def wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
-        timeout = _seconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else None
-        return _through("wait", partial(real, work, *args, **kwargs), work, timeout)
+        if keeper is None:
+            return real(work, *args, **kwargs)
+        if not args and not kwargs:
+            return keeper.wait(work, None, real)
+        timeout = _seconds(args[0] if args else kwargs.get("timeout"))
+        return keeper.wait(work, timeout, lambda work: real(work, *args, **kwargs))
 
     dist.Work.wait = compat.uncompiled(wait)  # type: ignore[method-assign]
 
@@ -174,6 +181,9 @@ def _tap_creation() -> None:
             timeout=_seconds(given.get("timeout")),
             world=(given["group_rank"], given["group_size"]) if is_world else groups.this_world(),
         )
-        return _through("create", partial(real, *args, **kwargs), creation)
+        proceed: Callable[[], Any] = partial(real, *args, **kwargs)
+        for listener in listeners:
+            proceed = partial(listener.create, creation, proceed)
+        return keeper.create(creation, proceed) if keeper else proceed()
 
     dist.distributed_c10d._new_process_group_helper = create

@@ -1,8 +1,7 @@
 """`expect_warm_groups`: a check that no group is first used in a block."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from harness.errors import ColdGroup
 from harness.watch import tap
@@ -14,11 +13,10 @@ class _FirstUses(tap.Listener):
     def __init__(self) -> None:
         self.found: dict[tuple[str, bool], tap.Use] = {}
 
-    def call(self, use: tap.Use, proceed: Callable[[], Any]) -> Any:
+    def before(self, use: tap.Use) -> None:
         # Beside NCCL, gloo serves CPU tensors, and it connected when the group was made.
         if use.cold and (use.on_device or not use.group.has_nccl):
             self.found.setdefault((use.group.key, use.on_device), use)
-        return proceed()
 
 
 @contextmanager

@@ -159,9 +159,8 @@ def test_ddp_and_fsdp1_make_the_same_calls_with_and_without_it():
     from harness.watch import tap
 
     class Calls(tap.Listener, list):
-        def call(self, use, proceed):
+        def before(self, use):
             self.append((use.signature.op, use.group.members))
-            return proceed()
 
     def job(name):
         tap.listeners.append(calls := Calls())

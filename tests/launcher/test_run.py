@@ -234,7 +234,7 @@ def test_the_watch_keeps_nothing_of_finished_calls(ranks):
         for _ in range(300):
             total()
             functional.all_reduce(ones(), "sum", dist.group.WORLD).item()
-        recorder = tap.listeners[-1]
-        return recorder.calls > 600, len(recorder.unfinished()[0]), len(recorder._works) < 5
+        recorder = tap.keeper
+        return recorder.calls > 600, len(recorder.unfinished()[0]), len(recorder._polled)
 
-    assert ranks.run(program, backend="gloo") == [(True, 0, True)] * 2
+    assert ranks.run(program, backend="gloo") == [(True, 0, 0)] * 2
