@@ -3,7 +3,6 @@
 import functools
 import os
 import pickle
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness import compat
+from harness import clock, compat
 from harness.launch import pickling
 from harness.launch.messages import Died, Done, Failed, FlightRecord, Probe
 from harness.launch.options import Options
@@ -96,7 +95,7 @@ class Agent:
             return self._pickled(value)
         except (SystemExit, KeyboardInterrupt) as error:  # raising these again would end the caller
             frames = pickling.failure_of(error).text.splitlines()
-            self._send(Died(time.time(), f"raised {error!r} before it finished", frames))
+            self._send(Died(clock.now(), f"raised {error!r} before it finished", frames))
         except BaseException as error:
             self.fail(pickling.failure_of(error))
             self._ended = self._failed

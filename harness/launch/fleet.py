@@ -9,13 +9,13 @@ import signal
 import socket
 import sys
 import tempfile
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from harness import clock
 from harness.errors import RankDied
 from harness.launch import backends, child, lifeline
 from harness.launch.messages import Died, Exited, Forked, Job, Probe
@@ -151,7 +151,7 @@ class LocalFleet:
                 if not process.released:
                     while last_words := self._hear(message.tag):
                         events += last_words
-                    events.append((message.tag, Died(time.time(), _how(message.code), _stack(process))))
+                    events.append((message.tag, Died(clock.now(), _how(message.code), _stack(process))))
         return events
 
     def probe(self, probe: Probe) -> None:
@@ -176,15 +176,15 @@ class LocalFleet:
         for pid in pids.values():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR2)
-        time.sleep(0.2 if pids else 0)
+        clock.sleep(0.2 if pids else 0)
         return {rank: _stack(self._ranks[rank]) for rank in pids}
 
     def close(self) -> None:
         with self._owned, self._selector:
             self.release(range(len(self._ranks)))
-            deadline = time.monotonic() + _EXIT_WITHIN
+            deadline = clock.monotonic() + _EXIT_WITHIN
             with contextlib.suppress(ServerDied):
-                while not all(process.exited for process in self._ranks) and time.monotonic() < deadline:
+                while not all(process.exited for process in self._ranks) and clock.monotonic() < deadline:
                     self.poll(0.1)
             for process in self._ranks:
                 for descriptor, labeller in process.outputs.items():

@@ -8,11 +8,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from harness import clock
 from harness.launch.backends import Gpus, visible
 
 _LOOK = """
@@ -78,7 +78,7 @@ def borrowed(devices: Sequence[str], count: int) -> Iterator[list[str]]:
                             if len(held) < count:
                                 fcntl.flock(files[name], fcntl.LOCK_EX | fcntl.LOCK_NB)
                                 held.append(name)
-                    time.sleep(0.05 if len(held) < count else 0)
+                    clock.sleep(0.05 if len(held) < count else 0)
         yield [name for name in devices if name in held]
 
 

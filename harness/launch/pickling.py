@@ -6,7 +6,6 @@ import marshal
 import pickle
 import re
 import sys
-import time
 import traceback
 from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
@@ -15,6 +14,7 @@ from typing import Any
 import cloudpickle
 from tblib import Traceback, pickling_support
 
+from harness import clock
 from harness.errors import RunError
 from harness.launch.messages import Failed
 
@@ -86,7 +86,7 @@ def is_knock_on(error: BaseException) -> bool:
 
 def failure_of(error: BaseException) -> Failed:
     """A rank's exception, as a message."""
-    now = time.time()
+    now = clock.now()
     frames = error.__traceback__
     while frames and frames.tb_next and _is_ours(frames.tb_frame.f_globals.get("__name__", "")):
         frames = frames.tb_next

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import time
 from collections import Counter
 from collections.abc import Iterable
 from datetime import timedelta
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from harness import clock
 from harness.launch.messages import Probe
 
 HEARTBEAT = 0.25
@@ -46,9 +46,9 @@ class Post:
 
     def collect(self, keys: list[str], seconds: float) -> dict[int, Any]:
         """The pinned values, by position, once all are there or the time is up."""
-        deadline, pause = time.monotonic() + seconds, 0.001
-        while not self.store.check(keys) and time.monotonic() < deadline:
-            time.sleep(pause := min(pause * 1.5, 0.05))
+        deadline, pause = clock.monotonic() + seconds, 0.001
+        while not self.store.check(keys) and clock.monotonic() < deadline:
+            clock.sleep(pause := min(pause * 1.5, 0.05))
         return {
             position: pickle.loads(self.store.get(key))
             for position, key in enumerate(keys)
@@ -61,17 +61,17 @@ class PostedFleet:
 
     def __init__(self, post: Post, name: str, world_size: int) -> None:
         self._post, self._name = post, name
-        self._heard = dict.fromkeys(range(world_size), time.monotonic())
+        self._heard = dict.fromkeys(range(world_size), clock.monotonic())
         self._released: set[int] = set()
 
     def poll(self, seconds: float) -> list[tuple[int, Any]]:
         events = []
         for rank in self._heard:
             for batch in self._post.read(f"{self._name}/from/{rank}", sole_reader=True):
-                self._heard[rank] = time.monotonic()
+                self._heard[rank] = clock.monotonic()
                 events += [(rank, message) for message in batch]
         if not events:
-            time.sleep(min(seconds, 0.005))
+            clock.sleep(min(seconds, 0.005))
         return events
 
     def order(self, letter: object) -> None:
@@ -90,9 +90,9 @@ class PostedFleet:
 
     def silent(self, seconds: float) -> list[int]:
         """The ranks whose heartbeat does not come within this time."""
-        start = time.monotonic()
+        start = clock.monotonic()
         while (silent := [rank for rank, heard in self._heard.items() if heard < start + HEARTBEAT]) and (
-            time.monotonic() < start + seconds
+            clock.monotonic() < start + seconds
         ):
             self.poll(0.01)
         return silent

@@ -114,7 +114,8 @@ def _answer_probes(channel: Channel, outbox: Outbox, agent: Agent) -> None:
         while True:
             if probes.poll(_FLUSH_EVERY_MS):
                 agent.answer(channel.receive())
-            outbox.flush()
+            # A trace should have the last moments before a crash.
+            outbox.flush() if agent.options.trace else outbox.flush_if_due()
 
 
 def _exit_as_python_would() -> None:

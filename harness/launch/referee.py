@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
+from harness import clock
 from harness.errors import Mismatch, RunError, RunTimeout
 from harness.launch import flight
 from harness.launch.blame import Outcome
@@ -68,11 +68,11 @@ class _Referee:
 
     def follow(self) -> Outcome:
         outcome = self._outcome
-        deadline = math.inf if self._debugging else time.monotonic() + self._options.timeout
+        deadline = math.inf if self._debugging else clock.monotonic() + self._options.timeout
         trouble_since = math.inf
         while True:
             self._listen(0.03)
-            now = time.monotonic()
+            now = clock.monotonic()
             if outcome.has_failed() or self._ledger.mismatch:
                 trouble_since = min(trouble_since, now)
                 if self._has_seen_enough(now - trouble_since):
@@ -131,8 +131,8 @@ class _Referee:
     def _ask_everyone(self, flight_recorder: bool = False) -> dict[int, RankState]:
         states = self._watcher.states = {}
         self._fleet.probe(Probe(flight_recorder))
-        deadline = time.monotonic() + _ANSWER_WITHIN * (4 if flight_recorder else 1)
-        while len(states) < self._size and time.monotonic() < deadline:
+        deadline = clock.monotonic() + _ANSWER_WITHIN * (4 if flight_recorder else 1)
+        while len(states) < self._size and clock.monotonic() < deadline:
             self._listen(0.03)
         return states
 

@@ -6,7 +6,6 @@ and on rank 0 a further thread is the referee.
 
 import os
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -14,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from harness import clock
 from harness.launch.agent import Agent
 from harness.launch.blame import Outcome
 from harness.launch.connections import Connections
@@ -82,11 +82,11 @@ class Cluster:
         try:
             if has_reported:
                 self.courier_post.pin("reported", True)
-                time.sleep(0.2)  # the store may end with this process
+                clock.sleep(0.2)  # the store may end with this process
             else:
                 self.courier_post.collect(["reported"], seconds)
         except RuntimeError:
-            time.sleep(0 if has_reported else 0.5)
+            clock.sleep(0 if has_reported else 0.5)
 
 
 class Round:
@@ -141,7 +141,7 @@ class Round:
             outcome = supervise(fleet, self._options, cluster.backend, cluster.say)
             for rank in [] if outcome.in_step else fleet.silent(_LOST_AFTER):
                 if rank not in outcome.own_failures():
-                    outcome.failures[rank] = Died(time.time(), "went silent: its process or node is lost", [])
+                    outcome.failures[rank] = Died(clock.now(), "went silent: its process or node is lost", [])
             fleet.order(outcome)
         except Exception as error:
             cluster.end(f"rank 0 could not follow the run: {error!r}", speaks=True)
@@ -158,11 +158,11 @@ class Round:
 
     def _exchange_until_outcome(self) -> Outcome:
         cluster, post = self._cluster, self._cluster.courier_post
-        deadline, last_sent = time.monotonic() + self._options.timeout + _PAST_DEADLINE, 0.0
-        while (now := time.monotonic()) < deadline:
+        deadline, last_sent = clock.monotonic() + self._options.timeout + _PAST_DEADLINE, 0.0
+        while (now := clock.monotonic()) < deadline:
             orphaned = os.getppid() != cluster.agent_pid
             if orphaned:
-                self._outbox.append(Died(time.time(), "lost its torchrun agent", []))
+                self._outbox.append(Died(clock.now(), "lost its torchrun agent", []))
             if self._outbox or now - last_sent > HEARTBEAT:
                 batch = [self._outbox.popleft() for _ in range(len(self._outbox))]
                 post.write(f"{self._name}/from/{cluster.rank}", batch)
@@ -176,7 +176,7 @@ class Round:
                     self.agent.answer(order)
                 elif cluster.rank in order:
                     self._connections.break_all(abort_nccl=False)
-            time.sleep(0.005)
+            clock.sleep(0.005)
         cluster.end(
             f"rank 0 gave no verdict by the deadline.\n{self.agent.last_failure}", speaks=cluster.rank == 1
         )

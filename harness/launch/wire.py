@@ -7,9 +7,11 @@ import threading
 from collections import deque
 from typing import Any
 
+from harness import clock
 from harness.watch.records import Span
 
-_BATCH = 128
+_BATCH = 1024
+_OLDEST = 0.4  # seconds; one thread may be stuck while another goes on making calls
 _RECORDS = (tuple, Span)  # an Occurrence is the only plain tuple
 _LENGTH = struct.Struct("!Q")
 
@@ -70,13 +72,23 @@ class Outbox:
         self._channel = channel
         self._waiting: deque[object] = deque()
         self._flushing = threading.RLock()
+        self._newest: object = None
+        self._flushed_at = clock.monotonic()
 
     def send(self, message: object) -> None:
         self._waiting.append(message)
         if type(message) not in _RECORDS or len(self._waiting) >= _BATCH:
             self.flush()
 
+    def flush_if_due(self) -> None:
+        """Call this often. It waits for a pause in the calls, since waking the supervisor slows the ranks."""
+        with self._flushing:
+            earlier, self._newest = self._newest, self._waiting[-1] if self._waiting else None
+            if earlier is self._newest or clock.monotonic() - self._flushed_at > _OLDEST:
+                self.flush()
+
     def flush(self) -> None:
         with self._flushing:
+            self._flushed_at = clock.monotonic()
             if batch := [self._waiting.popleft() for _ in range(len(self._waiting))]:
                 self._channel.send(batch)

@@ -6,7 +6,6 @@ import random
 import shutil
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 import pytest
 import torch.distributed as dist
 
+from harness import clock
 from harness.errors import BackendUnavailable, RunError, WrongHardware
 from harness.launch import backends, gpus
 from harness.launch.blame import Outcome
@@ -86,11 +86,11 @@ class InPlace(Runner):
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         self._cluster.doing, self._item = item.nodeid, item
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        start, is_marked = time.time(), marks.world_size_mark(item) is not None
+        start, is_marked = clock.now(), marks.world_size_mark(item) is not None
         self._ran_on.clear()
         with self._shared_folder(item):
             outcome = self._run_marked(item, nextitem) if is_marked else self._run_caller(item, nextitem)
-        self._log(item, outcome, time.time() - start, is_marked)
+        self._log(item, outcome, clock.now() - start, is_marked)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         if self._cluster.must_stop:
             item.session.shouldfail = f"the job ends here: {self._cluster.must_stop}"

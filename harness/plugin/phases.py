@@ -1,13 +1,13 @@
 """One test's reports, from each rank to the one report that the user sees."""
 
 import pickle
-import time
 import warnings
 from typing import Any, NamedTuple
 
 import pytest
 from _pytest._code.code import ReprEntryNative, ReprExceptionInfo, ReprFileLocation, ReprTraceback
 
+from harness import clock
 from harness.errors import Deadlock, Mismatch, RunError
 from harness.launch import pickling
 from harness.launch.blame import Outcome
@@ -39,7 +39,7 @@ def failure_in(
     identity = f"{report.when} {crash or report.longreprtext}"
     knock_on = error is not None and pickling.is_knock_on(error)
     return Failed(
-        time.time(), summary, identity, pickling.dumps(serialised(report, config)), excused, knock_on
+        clock.now(), summary, identity, pickling.dumps(serialised(report, config)), excused, knock_on
     )
 
 

@@ -1,9 +1,9 @@
 """Seeded delays before collectives, to shake out timing races."""
 
 import random
-import time
 from collections import Counter
 
+from harness import clock
 from harness.watch import tap
 
 # Far apart next to the operating system's noise, so that a seed gives the same order again.
@@ -24,4 +24,4 @@ class Delays(tap.Listener):
 
     def before(self, use: tap.Use) -> None:
         self._positions[use.group.key] += 1
-        time.sleep(delay(self._seed, self._rank, use.group.key, self._positions[use.group.key]))
+        clock.sleep(delay(self._seed, self._rank, use.group.key, self._positions[use.group.key]))

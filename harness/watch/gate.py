@@ -5,10 +5,10 @@ earlier. The gate only delays: the verdict comes from the records.
 """
 
 import mmap
-import time
 import zlib
 from typing import Any, NamedTuple, Protocol
 
+from harness import clock
 from harness.watch.records import Call
 
 _ROWS = 1024
@@ -65,7 +65,7 @@ class TableGate:
                 if cell != mine and cell >> 32 == slot:
                     clash = True
         if clash:
-            time.sleep(_HOLD_SECONDS)
+            clock.sleep(_HOLD_SECONDS)
 
 
 class StoreGate:
@@ -84,5 +84,5 @@ class StoreGate:
             clash |= self._store.compare_set(f"{topic}/{position}", "", str(digest)).decode() != str(digest)
         if clash:
             # These ranks are not killed, so the call must never be made. Topics here cannot collide.
-            time.sleep(_UNTIL_PEERS_ARE_FREED)
+            clock.sleep(_UNTIL_PEERS_ARE_FREED)
             raise RuntimeError("this call does not fit its peers', so it was not made")

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import time
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from harness import clock
 from harness.watch import tap
 from harness.watch.gate import Claim, Gate, claims_of
 from harness.watch.records import MAKE_GROUP, POINT_TO_POINT, SHORT_TIMEOUT, Call, Occurrence, Span
@@ -159,7 +159,7 @@ class Recorder:
         with self._lock:
             number = self.calls = self.calls + 1
             position = self._positions[pattern.lane] = self._positions.get(pattern.lane, 0) + 1
-            self._send((pattern, number, position, time.time()))
+            self._send((pattern, number, position, clock.now()))
             if len(self._open) > self._next_sweep:
                 self._sweep()
             entry = self._open[number] = _Open(pattern, number, position, use, timeout)
@@ -182,7 +182,7 @@ class Recorder:
         self.waiting[thread] = entry, timeout
         if self._spans:
             call = entry.pattern
-            self._send(Span(thread, time.time(), prefix + call.op, call.group, call.site))
+            self._send(Span(thread, clock.now(), prefix + call.op, call.group, call.site))
         try:
             return real(*args)
         except BaseException:
@@ -191,7 +191,7 @@ class Recorder:
         finally:
             self.waiting.pop(thread, None)
             if self._spans:
-                self._send(Span(thread, time.time(), None))
+                self._send(Span(thread, clock.now(), None))
 
     def _close(self, entry: _Open) -> None:
         self._open.pop(entry.number, None)

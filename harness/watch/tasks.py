@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from harness import clock
+
 _TASKS = Path("/proc/self/task")
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
 _FUTEX_PRIVATE = 128
@@ -31,7 +33,7 @@ def sleep_of(task: int | None) -> Sleep:
         if fields[0] != "running":
             endless = fields[0] == _FUTEX and int(fields[2], 16) & _FUTEX_PRIVATE and fields[4] == "0x0"
             return Sleep.UNTIL_WOKEN if endless else Sleep.OTHER
-        time.sleep(0.003)
+        clock.sleep(0.003)
     return Sleep.AWAKE
 
 
@@ -39,12 +41,12 @@ class NativeThreads:
     """Tells whether the threads that run no Python, such as gloo's, have worked since it was last asked."""
 
     def __init__(self) -> None:
-        self._asked = time.monotonic()
+        self._asked = clock.monotonic()
         self._used: dict[int, float] = {}
 
     def busy(self, python_tasks: Collection[int | None]) -> bool:
         before, since = self._used, self._asked
-        self._asked = time.monotonic()
+        self._asked = clock.monotonic()
         if _TASKS.is_dir():
             threads = [thread for thread in psutil.Process().threads() if thread.id not in python_tasks]
             self._used = {thread.id: thread.user_time + thread.system_time for thread in threads}

@@ -1,10 +1,10 @@
 """Writes a run as a Chrome trace, with a track for each rank. It streams, so memory stays flat."""
 
 import json
-import time
 from pathlib import Path
 from typing import Any
 
+from harness import clock
 from harness.watch.frames import place
 from harness.watch.records import Span
 
@@ -15,7 +15,7 @@ class Trace:
         self._file = path.open("w", encoding="utf-8")
         self._file.write('{"traceEvents": [')
         self._separator = "\n"
-        self._start = time.time()
+        self._start = clock.now()
         self._inside: dict[tuple[int, int], Span] = {}
         self._thread_numbers: dict[tuple[int, int], int] = {}
         for rank in range(world_size):
@@ -29,7 +29,7 @@ class Trace:
 
     def close(self) -> None:
         for thread in list(self._inside):
-            self._leave(thread, time.time(), finished=False)
+            self._leave(thread, clock.now(), finished=False)
         self._file.write("\n]}\n")
         self._file.close()
 

@@ -1,6 +1,8 @@
 """Calls that do not fit together are a Mismatch, before gloo aborts or returns garbage."""
 
 import re
+import threading
+import time
 
 import pytest
 import torch
@@ -74,6 +76,21 @@ def with_a_mocked_world_size(rank):
     dist.all_reduce(ones(1 + rank), group=dist.new_group())  # <-
 
 
+def with_sleep_mocked(rank):
+    time.sleep = lambda seconds: None
+    dtypes(rank)
+
+
+def beside_a_heartbeat(rank):
+    def beat(group):
+        while True:
+            dist.all_reduce(torch.ones(1), group=group)
+            time.sleep(0.01)
+
+    threading.Thread(target=beat, args=(dist.new_group(backend="gloo"),), daemon=True).start()
+    dtypes(rank)
+
+
 def each_pair_makes_only_its_own_group(rank):
     dist.new_group([0, 1] if rank < 2 else [2, 3])  # <-
 
@@ -109,9 +126,10 @@ def test_is_a_mismatch(ranks, program, words, capfd):
     assert "EnforceNotMet" not in capfd.readouterr().err
 
 
-def test_no_rank_goes_on_with_the_garbage(ranks, tmp_path):
+@pytest.mark.parametrize("fault", [dtypes, with_sleep_mocked, beside_a_heartbeat])
+def test_no_rank_goes_on_with_the_garbage(ranks, tmp_path, fault):
     def program():
-        dtypes(dist.get_rank())
+        fault(dist.get_rank())
         (tmp_path / "went on").touch()
 
     with pytest.raises(harness.Mismatch):

@@ -1,5 +1,6 @@
 """No false pass and no wrong blame, however a rank ends; and nothing is left running."""
 
+import contextlib
 import ctypes
 import dataclasses
 import os
@@ -106,6 +107,25 @@ def test_the_first_failure_leads(ranks):
 
     with pytest.raises(KeyError):
         ranks.run(program)
+
+
+def test_a_mocked_clock_does_not_shift_the_blame(ranks):
+    def program():
+        if dist.get_rank() == 1:
+            raise KeyError("first")
+        with contextlib.suppress(RuntimeError):
+            dist.barrier()  # broken only once rank 1 has failed
+        time.time = lambda: 0.0
+        raise ValueError("second")
+
+    with pytest.raises(KeyError, match="first"):
+        ranks.run(program, backend="gloo")
+
+
+def test_the_deadline_passes_under_a_frozen_clock(ranks, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(harness.RunTimeout):
+        patch.setattr(time, "monotonic", lambda: 0.0)
+        ranks.run(time.sleep, 20, timeout=1)
 
 
 def test_a_skip_does_not_hide_a_later_failure(ranks):

@@ -1,10 +1,14 @@
 """`harness.run`: what goes to the ranks, and what comes back."""
 
+import contextlib
 import json
+import mmap
 import os
+import re
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 import numpy
 import psutil
@@ -15,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import harness
-from tests.support.programs import cold_mesh, ones, total
+from tests.support.programs import cold_mesh, ones, total, wait_until
 
 LEFT_BEHIND = []
 
@@ -238,3 +242,23 @@ def test_the_watch_keeps_nothing_of_finished_calls(ranks):
         return recorder.calls > 600, len(recorder.unfinished()[0]), len(recorder._polled)
 
     assert ranks.run(program, backend="gloo") == [(True, 0, 0)] * 2
+
+
+def huge_kilobytes(pid):
+    return int(re.search(r"AnonHugePages: +(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())[1])
+
+
+def kernel_gives_huge_pages():
+    with mmap.mmap(-1, 4 << 20, flags=mmap.MAP_PRIVATE) as memory, contextlib.suppress(OSError):
+        memory.write(bytes(len(memory)))
+        memory.madvise(25)  # MADV_COLLAPSE
+        return sys.platform == "linux"
+    return False
+
+
+def test_a_busy_fork_server_moves_to_huge_pages(ranks):
+    if not kernel_gives_huge_pages():
+        pytest.skip("this kernel has no MADV_COLLAPSE")
+    for _ in range(2):
+        server = ranks.run(os.getppid, world_size=8, backend="gloo", start_method="fork")[0]
+    assert wait_until(lambda: huge_kilobytes(server) > 20_000)
