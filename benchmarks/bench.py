@@ -21,6 +21,7 @@ import harness
 
 SUITES = Path(__file__).parent / "suites"
 SUITE_SIZE = 50
+PAIRS = 51
 ROUNDS = 3  # of every suite in turn, so that the machine's drift falls on all
 SLOW_SAMPLE = 3  # tests of the peers that take seconds each; the rest is extrapolated unless --full
 
@@ -150,19 +151,20 @@ def microseconds_a_collective():
     return (time.perf_counter() - start) / 1000 * 1e6
 
 
-def paired(measure, rounds):
-    """Medians with the watch on and off, taken in turn so that drift falls on both."""
-    pairs = [(measure(watch=True), measure(watch=False)) for _ in range(rounds)]
-    return [statistics.median(side) for side in zip(*pairs, strict=True)]
+def on_and_off(measure):
+    """With the watch on and off. Each pair is taken back to back, so that drift falls on both."""
+    pairs = [(measure(watch=True), measure(watch=False)) for _ in range(PAIRS)]
+    off = statistics.median(off for _, off in pairs)
+    return off + statistics.median(on - off for on, off in pairs), off
 
 
 def watching(full):
-    on, off = paired(lambda watch: seconds(train, 5, world_size=4, watch=watch), 15)
+    on, off = on_and_off(functools.partial(seconds, train, 5, world_size=4))
     print(f"an FSDP2 training test: {on:.3f} s watched, {off:.3f} s not")
     yield meets("added by the watch", 100 * (on / off - 1), 10, "%")
     for size in 1, 2:  # with more ranks than cores, each would also wait out its peers' overhead
         timed = functools.partial(harness.run, microseconds_a_collective, world_size=size, backend="gloo")
-        on, off = paired(lambda watch, timed=timed: timed(watch=watch)[0], 41)
+        on, off = on_and_off(lambda watch, timed=timed: timed(watch=watch)[0])
         print(f"an all_reduce in a world of {size}: {on:.0f} us watched, {off:.0f} us not")
         yield meets("added by the watch", on - off, 100, " us")
 
