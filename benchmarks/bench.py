@@ -131,7 +131,9 @@ def megabytes_of_every_rank():
 
 
 def scaling(full):
-    times = {size: min(seconds(dist.barrier, world_size=size) for _ in range(3)) for size in (8, 16, 32, 64)}
+    sizes = 8, 16, 32, 64
+    rounds = [{size: seconds(dist.barrier, world_size=size) for size in sizes} for _ in range(7)]
+    times = {size: statistics.median(times[size] for times in rounds) for size in sizes}
     print("a barrier test: " + ", ".join(f"{taken:.2f} s on {size} ranks" for size, taken in times.items()))
     yield meets("time for each rank, at 64 / at 8", (times[64] / 64) / (times[8] / 8), 2)
     yield meets(
