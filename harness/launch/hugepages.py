@@ -1,7 +1,7 @@
 """Moves a fork server's heap onto huge pages.
 
 Forking a rank and ending it each walk every entry of its page table. With torch imported, that is
-a third of a launch's time, and huge pages need 512 times fewer entries.
+about a third of a launch's time, and huge pages need 512 times fewer entries.
 """
 
 import ctypes
