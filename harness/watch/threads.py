@@ -48,6 +48,9 @@ class Examiner:
         known = {thread.ident: thread for thread in threading.enumerate()}
         busy = self._native.busy({self._main_task, *(thread.native_id for thread in known.values())})
         frames = sys._current_frames()
+        # With this frame in it, the dict is a cycle that holds the program's variables. On torch 2.7,
+        # collecting that cycle can empty a DTensor that is still in use.
+        del frames[threading.get_ident()]
         states: dict[int, ThreadState] = {}
         for ident in sorted(frames, key=lambda ident: (ident != self._main, ident)):
             thread = known.get(ident)
