@@ -31,7 +31,7 @@ class Group:
             return None
 
 
-_known: dict[int, Group] = {}  # by the id of a live handle
+_known: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKeyDictionary()
 _times_made: Counter[str] = Counter()
 _worlds_made = 0
 
@@ -65,24 +65,23 @@ def this_world() -> tuple[int, int]:
 
 def group_of(handle: dist.ProcessGroup) -> Group | None:
     """None for a group that torch.distributed did not make, whose members cannot be known."""
-    if group := _known.get(id(handle)):
+    if group := _known.get(handle):
         return group
     try:
         members = tuple(dist.get_process_group_ranks(handle))
         backends = dist.get_backend_config(handle)
     except (KeyError, ValueError, RuntimeError):
         return None
-    identity = id(handle)
-    _known[identity] = Group(
+    _known[handle] = Group(
         key=_key(handle.group_name),
         members=members,
         label=label(handle.group_desc),
         has_nccl="nccl" in backends,
         is_fake="fake" in backends,
         world=this_world(),
-        handle=weakref.ref(handle, lambda _: _known.pop(identity, None)),
+        handle=weakref.ref(handle),
     )
-    return _known[identity]
+    return _known[handle]
 
 
 def label(description: str | None) -> str:

@@ -20,7 +20,7 @@ class Ledger:
         if call.settles:
             self.open.pop(call.settles, None)
         # Two sets of ranks can each make a different group under one name, one set after the other.
-        slot = call.lane, call.position
+        slot = call.slot
         meeting = self._groups_made.get(slot) or self.open.setdefault(slot, {})
         alike = not call.splits  # the usual case, in which there is nothing more to find out
         for other in meeting.values():

@@ -238,10 +238,12 @@ def test_the_watch_keeps_nothing_of_finished_calls(ranks):
         for _ in range(300):
             total()
             functional.all_reduce(ones(), "sum", dist.group.WORLD).item()
+            (dist.recv if dist.get_rank() else dist.send)(ones(), 1 - dist.get_rank())
         recorder = tap.keeper
-        return recorder.calls > 600, len(recorder.unfinished()[0]), len(recorder._polled)
+        unfinished = len(recorder.unfinished()[0])
+        return recorder.calls > 900, unfinished, len(recorder._polled), len(recorder._unpolled) < 5
 
-    assert ranks.run(program, backend="gloo") == [(True, 0, 0)] * 2
+    assert ranks.run(program, backend="gloo") == [(True, 0, 0, True)] * 2
 
 
 def huge_kilobytes(pid):
