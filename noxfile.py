@@ -1,14 +1,16 @@
 """The project's jobs. `python3 run.py` runs the default ones, and `python3 run.py -l` lists them all."""
 
+import fcntl
 import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "unit", "distributed", "tools", "wheel", "composer"]
+nox.options.sessions = ["everything"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
@@ -35,10 +37,12 @@ def lend_torch(session: nox.Session, folder: str | None = None) -> None:
     if not folder:
         shared = ROOT / ".nox" / f"{TORCH.replace('==', '-')}-{ask(session, PYTHON_TAG)}"
         folder = str(shared / "site-packages")
-        if not (shared / "installed").exists():
-            shutil.rmtree(shared, ignore_errors=True)
-            session.install("--target", folder, TORCH)
-            (shared / "installed").touch()
+        with (ROOT / ".nox" / "torch.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (shared / "installed").exists():
+                shutil.rmtree(shared, ignore_errors=True)
+                session.install("--target", folder, TORCH)
+                (shared / "installed").touch()
     site = Path(ask(session, "import sysconfig; print(sysconfig.get_path('purelib'))"))
     (site / "lent-torch.pth").write_text(f"{folder}\n")
 
@@ -57,20 +61,47 @@ def pytest(session: nox.Session, folders: str, *arguments: str) -> None:
     session.run("python", "-m", "pytest", "-o", f"testpaths={folders}", *arguments, *session.posargs)
 
 
+@nox.session(venv_backend="none")
+def everything(session: nox.Session) -> None:
+    """Lint and every test. Jobs that start ranks take turns, and the rest run beside them."""
+    command = [sys.executable, "-m", "nox", "--noxfile", __file__]
+
+    def beside(*arguments: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            ["nice", *command, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        )
+
+    def in_turn(*arguments: str) -> int:
+        return subprocess.run([*command, *arguments]).returncode
+
+    with ThreadPoolExecutor(1) as pool:
+        installs = pool.submit(beside, "--install-only", "-s", "tools", "composer")
+        quick = pool.submit(beside, "-s", "lint", "unit")
+        statuses = [in_turn("-s", "distributed", "wheel")]
+        installs.result()
+        statuses.append(in_turn("--no-install", "-s", "tools", "composer"))
+    for job in installs.result(), quick.result():
+        print(job.stdout)
+        statuses.append(job.returncode)
+    if any(statuses):
+        session.error("a job failed: see its summary above")
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code, and mypy on the source."""
-    install(session, "ruff==0.17.8", "mypy==2.5.0", "types-psutil", "types-PyYAML")
+    """ruff on all code; mypy and the import contracts on the source."""
+    install(session, "ruff==0.17.8", "mypy==2.5.0", "import-linter==2.18", "types-psutil", "types-PyYAML")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session
 def unit(session: nox.Session) -> None:
     """The tests that start no ranks."""
     install(session)
-    pytest(session, "tests/unit")
+    pytest(session, "tests/unit tests/bisect")
 
 
 @nox.session
@@ -101,7 +132,7 @@ def distributed(session: nox.Session) -> None:
 def tools(session: nox.Session) -> None:
     """The launcher, the plugin, torchrun, the commands and the manual's examples, end to end."""
     install(session, "pytest-xdist", "pytest-cov")
-    pytest(session, "tests", "--ignore=tests/unit", "--ignore=tests/distributed")
+    pytest(session, "tests", "--ignore=tests/unit", "--ignore=tests/bisect", "--ignore=tests/distributed")
 
 
 @nox.session(reuse_venv=False)

@@ -11,10 +11,12 @@ if TYPE_CHECKING:
     from harness.checks.api import assert_checkpoint_round_trips, assert_trains_like_one_process
     from harness.checks.simulate import simulate
     from harness.errors import ColdGroup, Deadlock, Mismatch, RankDied, RunError, RunTimeout
+    from harness.intercept.warm import expect_warm_groups
     from harness.launch.api import run
     from harness.mesh import build_mesh, device, warm_up
     from harness.plan import MeshPlan, PlanError, load_plan, plan_mesh
-    from harness.watch.warm import expect_warm_groups
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ColdGroup",
@@ -43,7 +45,7 @@ _HOMES = {
     "harness.errors": ("ColdGroup", "Deadlock", "Mismatch", "RankDied", "RunError", "RunTimeout"),
     "harness.launch.api": ("run",),
     "harness.mesh": ("build_mesh", "device", "warm_up"),
-    "harness.watch.warm": ("expect_warm_groups",),
+    "harness.intercept.warm": ("expect_warm_groups",),
     "harness.plan": ("MeshPlan", "PlanError", "load_plan", "plan_mesh"),
 }
 

@@ -67,16 +67,6 @@ def drop_what_a_new_world_drops() -> None:
     getattr(trace_rules, "clear_lru_cache", lambda: None)()
 
 
-def average_by_summing(arguments: dict[str, Any], group_size: int) -> None:
-    """Turn a c10d op's AVG into a SUM of divided inputs, which needs no step after the wait."""
-    with torch.no_grad():
-        for tensor in arguments.get("tensors", ()):  # an in-place op
-            tensor.div_(group_size)
-        for name in arguments.keys() & {"input_tensor", "input_tensors", "inputs"}:
-            arguments[name] = torch.utils._pytree.tree_map(lambda part: part / group_size, arguments[name])
-    arguments["reduce_op"] = torch.classes.c10d.ReduceOp()  # SUM
-
-
 def give_cpu_streams_events() -> None:
     """HSDP waits on the event that `record_event` returns, and older CPU streams return None."""
     stream: Any = torch.cpu.Stream
@@ -125,12 +115,6 @@ def _noting(function: Callable[..., Any]) -> Callable[..., Any]:
             _asked.op = "SUM"
 
     return uncompiled(noted)
-
-
-def flight_recorder_environment() -> dict[str, str]:
-    """Flight Recorder's switch, under the name that this torch reads."""
-    renamed = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
-    return {"TORCH_FR_BUFFER_SIZE" if renamed else "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
 
 
 def flight_recorder_dump() -> dict[str, Any] | None:

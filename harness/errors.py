@@ -33,6 +33,10 @@ class WrongHardware(BackendUnavailable):
     """The backend works, but not for this run's size or kind. Under pytest this is a skip."""
 
 
+class TooFewGpus(WrongHardware):
+    """The run needs more GPUs than this machine has."""
+
+
 def add_note(error: BaseException, note: str) -> None:
     """Like `error.add_note`, which Python 3.10 lacks."""
     error.__dict__["__notes__"] = [*getattr(error, "__notes__", ()), note]

@@ -4,12 +4,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from harness.backends.choice import transport_of
 from harness.plan import MeshPlan, PlanError
 
 
 def device() -> torch.device:
-    """This rank's device: its GPU if the default group has NCCL, else the CPU."""
-    if dist.is_initialized() and "nccl" in dist.get_backend_config():
+    """This rank's device: its GPU if the default group is for GPUs, else the CPU."""
+    if dist.is_initialized() and transport_of(dist.get_backend_config()).device == "cuda":
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from harness.checks import checkpoints, damage, toy, training
+from harness.checks import checkpoints, damage, drive, toy, training
 from harness.plan import MeshPlan
 from harness.subjects import Workload
 from harness.subjects.loop import Clip
@@ -137,4 +137,4 @@ def _refuse_misuse(plans: list[Any], workload: Workload, options: dict[str, Any]
     for plan in plans:
         if not isinstance(plan, MeshPlan):
             raise TypeError(f"A plan comes from harness.plan_mesh or harness.load_plan. {plan!r} is not one.")
-        training.refuse_misfit(plan, workload)
+        drive.refuse_misfit(plan, workload)

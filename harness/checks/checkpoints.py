@@ -9,13 +9,14 @@ from typing import Any
 
 from torch.distributed.checkpoint.api import CheckpointException
 
-from harness.checks.compare import differences, exactly, unequal_replicas
-from harness.checks.record import Record, Recorder, State
-from harness.checks.training import judge, launch, refuse_misfit
+from harness.checks.capture import Captured, State
+from harness.checks.compare import unequal_replicas
+from harness.checks.drive import DrivenRun, launch, refuse_misfit
+from harness.checks.judge import state_problems
+from harness.checks.training import judge
 from harness.errors import add_note
 from harness.plan import MeshPlan
 from harness.subjects import Checkpoint, Subject, Workload
-from harness.wording import name_ranks
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Saved:
     workload: Workload
     options: dict[str, Any]
     checkpoint: Checkpoint
-    uninterrupted: list[Record]
+    uninterrupted: list[Captured]
 
     def state_at(self, step: int) -> list[State]:
         return [record.steps[step - 1].after for record in self.uninterrupted]
@@ -43,15 +44,15 @@ def saved_run(subject: Subject, plan: MeshPlan, workload: Workload, **options: A
     with tempfile.TemporaryDirectory(prefix="mesh-harness-") as root:
         checkpoint = new_checkpoint(Path(root), (len(workload.batches) + 1) // 2)
 
-        def with_and_without_saving() -> tuple[Record, Record]:
-            uninterrupted = Recorder(subject, plan, workload).train()
-            recorder = Recorder(subject, plan, workload)
-            recorder.train(until=checkpoint.step)
+        def with_and_without_saving() -> tuple[Captured, Captured]:
+            uninterrupted = DrivenRun(subject, plan, workload).train()
+            driven = DrivenRun(subject, plan, workload)
+            driven.train(until=checkpoint.step)
             with plain_errors():
-                pending = recorder.run.save(checkpoint.folder)
-                recorder.train()  # an async save must not be caught out by the next step
+                pending = driven.run.save(checkpoint.folder)
+                driven.train()  # an async save must not be caught out by the next step
                 finish(pending)
-            return uninterrupted, recorder.record
+            return uninterrupted, driven.captured
 
         uninterrupted, saving = zip(*launch(subject, plan, with_and_without_saving, **options), strict=True)
         saved = Saved(subject, plan, workload, options, checkpoint, list(uninterrupted))
@@ -66,10 +67,10 @@ def check_resumes(saved: Saved, plan: MeshPlan) -> None:
     subject, workload, checkpoint = saved.subject, saved.workload, saved.checkpoint
     refuse_misfit(plan, workload)
 
-    def resume() -> Record:
+    def resume() -> Captured:
         with plain_errors():
-            recorder = Recorder(subject, plan, workload, checkpoint)
-        return recorder.train() if recorder.run.steps_done == checkpoint.step else recorder.record
+            driven = DrivenRun(subject, plan, workload, checkpoint)
+        return driven.train() if driven.run.steps_done == checkpoint.step else driven.captured
 
     where = f"saving on {saved.plan}, and loading on {'the same mesh' if plan == saved.plan else plan}"
     try:
@@ -112,27 +113,7 @@ def plain_errors() -> Iterator[None]:
         raise RuntimeError(f"{type(cause).__name__} in torch's checkpoint on rank {rank}: {cause}") from error
 
 
-def state_problems(
-    found: Sequence[State], expected: Sequence[State], other: str = "the saved run"
-) -> Iterator[str]:
-    tensors = [state.tensors for state in found]
-    yield from differences(tensors, exactly([state.tensors for state in expected]), other)
-    for key, piece in expected[0].tensors.items():
-        if tensors[0][key].dtype != piece.dtype:
-            yield f"{key} is {tensors[0][key].dtype}, but {piece.dtype} in {other}."
-    if ranks := [rank for rank, state in enumerate(found) if state.steps_done != expected[0].steps_done]:
-        yield (
-            f"the step count is {found[ranks[0]].steps_done} on {name_ranks(ranks)}, "
-            f"but {expected[0].steps_done} in {other}."
-        )
-    for rank, state in enumerate(found):
-        for group, due in zip(state.settings, expected[0].settings, strict=True):
-            for name in (name for name in due if group.get(name) != due[name]):
-                has = f"{group.get(name)} on rank {rank}"
-                yield f"the optimizer's {name} is {has}, but {due[name]} in {other}."
-
-
-def _saving_problems(saved: Saved, saving: Sequence[Record]) -> Iterator[str]:
+def _saving_problems(saved: Saved, saving: Sequence[Captured]) -> Iterator[str]:
     step = saved.checkpoint.step
     for problem in unequal_replicas([state.tensors for state in saved.state_at(step)], saved.plan, True):
         yield f"No checkpoint can bring this run back, because before the save, {problem}"
@@ -145,7 +126,7 @@ def _saving_problems(saved: Saved, saving: Sequence[Record]) -> Iterator[str]:
         yield "The save wrote no file into the folder that it was given."
 
 
-def _run_problems(records: Sequence[Record], saved: Saved, other: str) -> Iterator[str]:
+def _run_problems(records: Sequence[Captured], saved: Saved, other: str) -> Iterator[str]:
     first = records[0].start.steps_done
     for step in range(saved.checkpoint.step + 1, len(saved.workload.batches) + 1):
         if any(len(record.steps) < step - first for record in records):

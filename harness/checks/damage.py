@@ -6,9 +6,10 @@ import shutil
 import signal
 from pathlib import Path
 
-from harness.checks.checkpoints import Saved, finish, new_checkpoint, plain_errors, state_problems
-from harness.checks.record import Recorder, State
-from harness.checks.training import launch
+from harness.checks.capture import State
+from harness.checks.checkpoints import Saved, finish, new_checkpoint, plain_errors
+from harness.checks.drive import DrivenRun, launch
+from harness.checks.judge import state_problems
 from harness.errors import RankDied, RunError
 from harness.subjects import Checkpoint
 
@@ -35,11 +36,11 @@ def check_killed_save(saved: Saved) -> str | None:
     limit = _largest_file(earlier.folder).stat().st_size // 2
 
     def die_saving() -> None:
-        recorder = Recorder(subject, plan, workload, earlier)
-        recorder.train(until=later.step)
+        driven = DrivenRun(subject, plan, workload, earlier)
+        driven.train(until=later.step)
         _die_on_writing_past(limit)
         with plain_errors():
-            finish(recorder.run.save(later.folder))
+            finish(driven.run.save(later.folder))
 
     try:
         launch(subject, plan, die_saving, **saved.options)
@@ -72,7 +73,7 @@ def _try_loading(saved: Saved, checkpoint: Checkpoint, situation: str) -> str | 
 
     def load() -> State:
         with plain_errors():
-            return Recorder(subject, plan, workload, checkpoint).record.start
+            return DrivenRun(subject, plan, workload, checkpoint).captured.start
 
     try:
         states = launch(subject, plan, load, **saved.options)

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from harness.checks.drive import launch
 from harness.checks.structure import planned_group, show_group
-from harness.checks.training import launch
 from harness.mesh import device
 from harness.plan import TENSOR, MeshPlan
 from harness.plan.wording import brief

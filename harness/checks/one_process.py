@@ -12,15 +12,14 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from harness.checks.pieces import Array, Key, as_array
-from harness.checks.record import (
+from harness.checks.capture import (
     OPTIMIZER_STATE,
-    build,
     gradients_of,
     model_tensors,
-    on_device,
     optimizer_tensors,
 )
+from harness.checks.drive import build, on_device
+from harness.checks.pieces import Array, Key, as_array
 from harness.checks.structure import plain_name
 from harness.mesh import device
 from harness.subjects import Workload

@@ -1,8 +1,11 @@
 """The `mesh-harness` command. Each subcommand is a module here that defines `command`."""
 
+import logging
 from importlib import import_module
 
 import click
+
+from harness import __version__
 
 _SUBCOMMANDS = ["plan", "check", "run", "bisect"]
 
@@ -21,9 +24,13 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="mesh-harness")
-def main() -> None:
+@click.version_option(__version__)
+@click.option("--debug", is_flag=True, help="Log what the harness does to stderr.")
+def main(debug: bool) -> None:
     """Find the faults of multi-rank PyTorch training on one machine, in seconds.
 
     Exit status: 0 fine, 1 a check failed, 2 wrong input or usage, 3 no full answer was possible.
     """
+    if debug:
+        logging.basicConfig(format="%(relativeCreated)6d ms %(name)s: %(message)s")
+        logging.getLogger("harness").setLevel(logging.DEBUG)

@@ -12,14 +12,14 @@ from rich.console import Console
 from harness.cli.config_options import InputError, config_options, describe, print_warnings
 from harness.launch.limits import max_ranks
 from harness.plan import Config
-from harness.subjects import NAMES, composer_is_installed
+from harness.subjects import SUBJECTS, composer_is_installed
 
 
 @click.command("check")
 @config_options
 @click.option(
     "--subject",
-    type=click.Choice(NAMES),
+    type=click.Choice(list(SUBJECTS)),
     help="What runs the config. Default: composer if it is installed, else reference (plain torch).",
 )
 @click.option(

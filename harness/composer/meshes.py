@@ -11,6 +11,7 @@ from harness import compat
 from harness.composer.config import degrees_of
 from harness.composer.edits import around, is_fsdp2
 from harness.composer.weights import around_sharding
+from harness.intercept.average import mend_old_gloo
 from harness.mesh import warm_up
 from harness.plan import REPLICATE, SHARD, TENSOR, MeshPlan, PlanError
 from harness.plan.layout import Layout, with_whole_numbers
@@ -60,11 +61,8 @@ WARM_UP = [_warm_up_mesh, _warm_up_resharding]
 @_around_mesh
 def GLOO(original: Callable[..., Any], device: Any, config: Any, tp_config: Any) -> Any:
     """On the CPU, older torch sums FSDP2's gradients and cannot run HSDP."""
-    if is_fsdp2(config) and device.name == "cpu" and not compat.gloo_can_average():
-        from harness.watch import tap
-
-        tap.install()
-        compat.give_cpu_streams_events()
+    if is_fsdp2(config) and device.name == "cpu":
+        mend_old_gloo()
     return original(device, config, tp_config)
 
 

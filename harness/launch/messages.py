@@ -1,5 +1,6 @@
 """What the supervisor, the fork server and the ranks say to each other, beside the watch's records."""
 
+from enum import Enum
 from typing import Any, NamedTuple
 
 from harness.launch.options import Options
@@ -47,7 +48,7 @@ class Job(NamedTuple):
     makes_world: bool  # False for a script, which calls init_process_group itself
 
 
-class Probe(NamedTuple):
+class StateRequest(NamedTuple):
     flight_recorder: bool = False
 
 
@@ -55,13 +56,26 @@ class FlightRecord(NamedTuple):
     dump: dict[str, Any]
 
 
+class Excuse(Enum):
+    """A failure that is no reason to stop the other ranks."""
+
+    SKIPPED = "skipped"
+    XFAILED = "xfailed"
+
+
 class Failed(NamedTuple):
     time: float
     summary: str  # one line
     text: str  # the whole traceback
     payload: bytes | None = None  # the pickled exception, or pytest's report
-    excused: str | None = None  # "skipped" or "xfailed": no reason to stop the other ranks
+    excused: Excuse | None = None
     knock_on: bool = False  # it looks like the result of another rank's end
+
+
+class Broke(NamedTuple):
+    """A part of the harness failed on a rank, so the run must not pass."""
+
+    report: str
 
 
 class Died(NamedTuple):

@@ -1,76 +1,111 @@
-"""The settings of one run, and the surroundings that a test session gives to every run in it."""
+"""The settings of one run. Each field is a keyword of `run` and the marker, a flag and an ini setting."""
 
 import dataclasses
 import math
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-BACKENDS = ("auto", "gloo", "nccl")
-START_METHODS = ("fork", "spawn")
+from harness import backends
+
+
+class Kind(NamedTuple):
+    """What a value may be, and how it is typed."""
+
+    parse: Callable[[str], Any] = str
+    metavar: str = ""
+    wanted: str = ""
+    accepts: Callable[[Any], bool] = lambda value: True
+    per_run: str | None = (
+        None  # under pytest the flag names a folder, with a name of this ending for each run
+    )
+
+
+def _whole(metavar: str, least: int) -> Kind:
+    return Kind(int, metavar, f"a whole number of at least {least}", lambda n: _is_a(n, int) and n >= least)
+
+
+def _one_of(*choices: str) -> Kind:
+    return Kind(str, "|".join(choices), f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+SWITCH, WORDS = Kind(bool), Kind(str, "NAME")  # words add up, from the ini file to the keyword
+_JSON_FILE = Kind(metavar="FILE", per_run=".json")
+_SECONDS = Kind(float, "SECONDS", "a number of seconds above 0", lambda n: _is_a(n, int | float) and n > 0)
+
+
+class Option(NamedTuple):
+    name: str
+    default: Any
+    kind: Kind
+    help: str
+    flag: str  # without its prefix, which is -- or --ranks-
+    replayed: bool  # it can change the outcome, so `Again:` carries it
+
+
+def _option(default: Any, kind: Kind, help: str, flag: str = "", replayed: bool = True) -> Any:
+    return dataclasses.field(default=default, metadata={"declared": (kind, help, flag, replayed)})
 
 
 @dataclass(frozen=True)
 class Options:
-    """See `harness.run` for what each means."""
-
-    world_size: int = 2
-    timeout: float = 120.0
-    lazy_groups: bool = False
-    watch: bool = True
-    schedule: int | None = None
-    trace: str | os.PathLike[str] | None = None
-    preload: tuple[str, ...] = ()
-    backend: str = "auto"
-    device_id: bool = False
-    share_gpu: bool = False
-    debug_rank: int | None = None
-    start_method: str = "fork" if sys.platform == "linux" else "spawn"
+    world_size: int = _option(2, _whole("N", 1), "How many ranks.")
+    timeout: float = _option(120.0, _SECONDS, "The deadline, after which the run is a RunTimeout.")
+    backend: str = _option("auto", _one_of("auto", *backends.NAMES), "auto is NCCL if there are enough GPUs.")
+    lazy_groups: bool = _option(False, SWITCH, "Make gloo block at a group's first use, as NCCL does.")
+    watch: bool = _option(True, SWITCH, "Look for deadlocks and mismatches.")
+    schedule: int | None = _option(None, _whole("SEED", 0), "Delay the collectives by this seed's schedule.")
+    trace: str | os.PathLike[str] | None = _option(None, _JSON_FILE, "Write a Chrome trace.", replayed=False)
+    preload: tuple[str, ...] = _option((), WORDS, "Import this module once, before the ranks fork.")
+    device_id: bool = _option(False, SWITCH, "Bind the default group to its GPU, to make groups eagerly.")
+    share_gpu: bool = _option(False, SWITCH, "Experimental: let ranks share GPUs when there are too few.")
+    debug_rank: int | None = _option(
+        None,
+        _whole("RANK", 0),
+        "Give this rank the terminal, and turn the deadline off.",
+        "pdb",
+        replayed=False,
+    )
+    start_method: str = _option(
+        "fork" if sys.platform == "linux" else "spawn", _one_of("fork", "spawn"), "How the ranks start."
+    )
 
     def __post_init__(self) -> None:
-        if not _is_int(self.world_size) or self.world_size < 1:
-            raise ValueError(f"world_size must be a whole number of at least 1, not {self.world_size!r}")
-        if not (_is_int(self.timeout) or isinstance(self.timeout, float)) or not 0 < self.timeout <= math.inf:
-            raise ValueError(f"timeout must be a number of seconds above 0, not {self.timeout!r}")
-        for name, choices in ("backend", BACKENDS), ("start_method", START_METHODS):
-            if getattr(self, name) not in choices:
-                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        for name in "schedule", "debug_rank":
-            if (value := getattr(self, name)) is not None and (not _is_int(value) or value < 0):
-                raise ValueError(f"{name} must be a whole number of at least 0, not {value!r}")
+        for option in OPTIONS:
+            if (value := getattr(self, option.name)) is not None and not option.kind.accepts(value):
+                raise ValueError(f"{option.name} must be {option.kind.wanted}, not {value!r}")
         if self.trace and not self.watch:
             raise ValueError("a trace is written from the watch's records, so it needs watch=True")
 
     def but(self, **given: Any) -> "Options":
-        """These options with some changed. None changes nothing, and modules to preload add up."""
-        known = [field.name for field in dataclasses.fields(self)]
-        if unknown := sorted(given.keys() - set(known)):
+        """These options with some changed. None changes nothing."""
+        known = {option.name: option.kind for option in OPTIONS}
+        if unknown := sorted(given.keys() - known.keys()):
             raise TypeError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(known)}")
         changes = {name: value for name, value in given.items() if value is not None}
-        extra = changes.get("preload", ())
-        changes["preload"] = (*self.preload, *([extra] if isinstance(extra, str) else extra))
+        for name, value in changes.items():
+            if known[name] is WORDS:
+                changes[name] = (*getattr(self, name), *([value] if isinstance(value, str) else value))
         return dataclasses.replace(self, **changes)
 
-
-def _is_int(value: object) -> bool:
-    return isinstance(value, int) and not isinstance(value, bool)
-
-
-def _print_to_stderr(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    @property
+    def deadline(self) -> float:
+        """Seconds from the start."""
+        return self.timeout if self.debug_rank is None else math.inf
 
 
-@dataclass
-class Surroundings:
-    """The pytest plugin replaces these for the length of a test."""
-
-    defaults: Callable[[], Options] = Options
-    announce: Callable[[str], None] = _print_to_stderr  # news that must not wait for the run's end
-    placed: Callable[[str], None] = lambda backend: None  # told where each run goes
-    reported: Callable[[str], None] = lambda report: None  # told each of the harness's verdicts
-    in_place: Callable[[Callable[[], Any], Options], list[Any]] | None = None  # under torchrun
+def _declared() -> Iterator[Option]:
+    for field in dataclasses.fields(Options):
+        kind, help, flag, replayed = field.metadata["declared"]
+        flag = flag or ("no-" if field.default is True else "") + field.name.replace("_", "-")
+        yield Option(field.name, field.default, kind, help, flag, replayed)
 
 
-surroundings = Surroundings()
+OPTIONS = tuple(_declared())
+FLAGGED = OPTIONS[1:]  # a test or a command has its own way to give the world size

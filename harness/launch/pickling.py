@@ -15,9 +15,9 @@ import cloudpickle
 from tblib import Traceback, pickling_support
 
 from harness import clock
-from harness.errors import RunError
-from harness.launch.messages import Failed
+from harness.launch.messages import Excuse, Failed
 
+_EXCUSES = {"Skipped": Excuse.SKIPPED, "SkipTest": Excuse.SKIPPED, "XFailed": Excuse.XFAILED}
 _MOST_FRAMES = 100  # of a RecursionError's thousand
 _BROKEN_CONNECTION = re.compile(
     r"(gloo|Gloo|Dist\w+Error|NCCL|nccl).*"
@@ -55,11 +55,28 @@ def _pytest_outcome(name: str) -> Any:
 
 
 def dumps(value: object) -> bytes:
-    return dumps_with_modules(value)[0]
+    return _dumps(value)[0]
 
 
-def dumps_with_modules(value: object) -> tuple[bytes, set[str]]:
-    """Also the names of the modules that the pickle mentions."""
+def dumps_body(body: object) -> tuple[bytes, set[str]]:
+    """A function with its arguments bound, and the names of the modules that its pickle mentions."""
+    try:
+        return _dumps(body)
+    except Exception as error:
+        culprit = _unpicklable(getattr(body, "args", ()))
+        raise TypeError(f"{culprit} cannot be pickled to send to the ranks: {error}") from error
+
+
+def _unpicklable(args: tuple[object, ...]) -> str:
+    for position, argument in enumerate(args, 1):
+        try:
+            dumps(argument)
+        except Exception:
+            return f"argument {position}, a {type(argument).__name__},"
+    return "the function, or something that it refers to,"
+
+
+def _dumps(value: object) -> tuple[bytes, set[str]]:
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(value)
@@ -92,7 +109,7 @@ def failure_of(error: BaseException) -> Failed:
         frames = frames.tb_next
     BaseException.with_traceback(error, frames)  # assignment would fail on a frozen dataclass
     kinds = {kind.__name__ for kind in type(error).__mro__}
-    excused = "skipped" if kinds & {"Skipped", "SkipTest"} else "xfailed" if "XFailed" in kinds else None
+    excused = next((_EXCUSES[kind] for kind in kinds & _EXCUSES.keys()), None)
     text = "".join(traceback.format_exception(error))
     return Failed(now, summarise(error), text, _pickled(error), excused, is_knock_on(error))
 
@@ -139,12 +156,3 @@ def _rebuild(
     if not plain:
         object.__setattr__(error, "args", (message,))
     return error.with_traceback(Traceback.from_dict(frames).as_traceback())
-
-
-def exception_in(failure: Failed) -> BaseException:
-    """The rank's own exception, or a RunError with its text if it cannot be made here."""
-    try:
-        error: BaseException = pickle.loads(failure.payload or b"")
-    except Exception:
-        return RunError(f"A rank raised an exception that cannot be pickled.\n\n{failure.text}")
-    return error

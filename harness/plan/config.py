@@ -2,39 +2,19 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from harness.plan.infer import checked_world_size
 from harness.plan.keys import BLOCK_NAMES, FSDP_KEYS, TP_KEYS, check_keys
 from harness.plan.layout import Layout, whole_number, with_whole_numbers
-from harness.plan.model import MeshPlan, PlanError
+from harness.plan.model import Config, MeshPlan, PlanError
 from harness.plan.pitfalls import composer_warnings, number_warnings
 from harness.plan.wording import brief, dotted
 
 if TYPE_CHECKING:
     from harness.plan.document import Document
-
-
-@dataclass(frozen=True)
-class Config:
-    """All that a config file says about its mesh."""
-
-    plan: MeshPlan
-    fsdp: dict[str, Any]
-    """The FSDP block, resolved, with its degrees and `device_mesh` as integers."""
-    tp: dict[str, Any] | None
-    """The TP block likewise, even if its degree is 1. It may hold llm-foundry's `strategy`."""
-    block: str
-    """Where the FSDP block is, such as `parallelism_config.fsdp`."""
-    tp_block: str | None
-    from_grid: bool
-    """Whether `device_mesh` lists ranks, rather than being absent or the older shape."""
-    world_size_reason: str
-    fsdp_version: int
-    fsdp_version_reason: str
-    warnings: tuple[str, ...] = ()
 
 
 def load_plan(

@@ -2,21 +2,18 @@
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from harness.plan.keys import FSDP1_KEYS, FSDP2_KEYS, FSDP_KEYS, MESH_KEYS
-from harness.plan.model import REPLICATE, SHARD, TENSOR
+from harness.plan.model import REPLICATE, SHARD, TENSOR, Config
 from harness.plan.wording import DEGREE_KEY, brief, listed
-
-if TYPE_CHECKING:
-    from harness.plan.config import Config
 
 _HYBRID_FALLBACK = {"HYBRID_SHARD": "FULL_SHARD", "_HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
 _STRATEGIES = ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", *_HYBRID_FALLBACK]
 _PATCH = "Call harness.composer.patch() before making the Trainer."
 
 
-def composer_warnings(config: "Config") -> list[str]:
+def composer_warnings(config: Config) -> list[str]:
     by_version = _fsdp2_warnings if config.fsdp_version == 2 else _fsdp1_warnings
     return [*_block_warnings(config), *by_version(config), *_tp_warnings(config), *_value_warnings(config)]
 
@@ -36,7 +33,7 @@ def number_warnings(written: dict[str, Any], where: str) -> list[str]:
     return warnings
 
 
-def _block_warnings(config: "Config") -> Iterator[str]:
+def _block_warnings(config: Config) -> Iterator[str]:
     if config.block.split(".")[-1] == "fsdp2":
         yield (
             f"Composer ignores {config.block} when parallelism_config is a dict, and does not shard the "
@@ -47,7 +44,7 @@ def _block_warnings(config: "Config") -> Iterator[str]:
         yield f"Composer reads {config.block} as FSDP2 only if FSDP_VERSION=2. Otherwise it {otherwise}."
 
 
-def _fsdp2_warnings(config: "Config") -> Iterator[str]:
+def _fsdp2_warnings(config: Config) -> Iterator[str]:
     plan, tensor = config.plan, _tensor_degree(config)
     if (config.tp or {}).get(DEGREE_KEY[TENSOR]) == -1:
         yield f"Under FSDP2, Composer takes the shard degree as -1, so it refuses a second -1. {_PATCH}"
@@ -68,7 +65,7 @@ def _fsdp2_warnings(config: "Config") -> Iterator[str]:
         )
 
 
-def _fsdp1_warnings(config: "Config") -> Iterator[str]:
+def _fsdp1_warnings(config: Config) -> Iterator[str]:
     fsdp, plan, strategy = config.fsdp, config.plan, _strategy(config)
     if "device_mesh" in fsdp:
         degrees = [f"{DEGREE_KEY[axis]}: {plan.degree(axis)}" for axis in plan.names if axis != TENSOR]
@@ -102,7 +99,7 @@ def _fsdp1_warnings(config: "Config") -> Iterator[str]:
             yield "Composer refuses use_orig_params: false with activation_cpu_offload."
 
 
-def _tp_warnings(config: "Config") -> Iterator[str]:
+def _tp_warnings(config: Config) -> Iterator[str]:
     if config.plan.degree(TENSOR) not in (None, _tensor_degree(config)):
         yield (
             f"The grid has a tensor axis, but Composer uses TP only if a TP block sets "
@@ -114,7 +111,7 @@ def _tp_warnings(config: "Config") -> Iterator[str]:
         yield "Composer refuses load_monolith_rank0_only with TP."
 
 
-def _value_warnings(config: "Config") -> Iterator[str]:
+def _value_warnings(config: Config) -> Iterator[str]:
     if (kind := config.fsdp.get("state_dict_type")) not in (None, "full", "sharded"):
         yield f"Composer refuses the state_dict_type {brief(kind)}. It knows full and sharded."
     for key, value in config.fsdp.items():
@@ -123,11 +120,11 @@ def _value_warnings(config: "Config") -> Iterator[str]:
             yield f"{config.block}.{key} is the text {brief(value)}, which Python takes as true. Unquote it."
 
 
-def _strategy(config: "Config") -> str:
+def _strategy(config: Config) -> str:
     return str(config.fsdp.get("sharding_strategy", "FULL_SHARD")).upper()
 
 
-def _tensor_degree(config: "Config") -> int:
+def _tensor_degree(config: Config) -> int:
     """The degree that Composer would use, which only a TP block can set."""
     asked = (config.tp or {}).get(DEGREE_KEY[TENSOR])
     return (config.plan.degree(TENSOR) or 1) if asked else 1

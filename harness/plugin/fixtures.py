@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import pytest
 
+from harness.plugin.marks import size_of
+
 _Value = TypeVar("_Value")
 
 SHARED_FOLDER = pytest.StashKey[Path]()
@@ -42,6 +44,4 @@ def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
 @pytest.fixture
 def world_size(request: pytest.FixtureRequest) -> int:
     """The size that this item of a test marked `world_size` runs at."""
-    from harness.plugin.marks import size_of
-
     return int(size_of(request.node))

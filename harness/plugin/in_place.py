@@ -7,20 +7,21 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytest
-import torch.distributed as dist
 
-from harness import clock
-from harness.errors import BackendUnavailable, RunError, WrongHardware
-from harness.launch import backends, gpus
-from harness.launch.blame import Outcome
+from harness import backends, clock
+from harness.errors import BackendUnavailable
 from harness.launch.messages import Failed
-from harness.launch.options import Options, surroundings
-from harness.launch.torchrun import Cluster, Round
+from harness.launch.options import Options
+from harness.launch.outcome import RunOutcome
+from harness.launch.torchrun.cluster import Cluster
+from harness.launch.torchrun.launcher import TorchrunLauncher
 from harness.plugin import fixtures, marked, marks, phases, settings
+from harness.plugin.item_caller import CALLER
 from harness.plugin.rank_side import Runner, share_hypothesis_seed
 from harness.wording import fold, name_ranks
 
@@ -30,10 +31,9 @@ class InPlace(Runner):
         super().__init__()
         self._config, self._options = config, settings.options(config)
         self._terminal = os.fdopen(os.dup(1), "w")  # a stuck test leaves pytest's capture switched on
-        self._cluster = Cluster(lambda text: print(text, file=self._terminal, flush=True))
-        self._round: Round | None = None
+        self._cluster = Cluster(self._options.backend, partial(print, file=self._terminal, flush=True))
+        self._last = TorchrunLauncher(self._cluster, last=True)
         self._item: pytest.Item | None = None
-        self._ran_on: set[str] = set()
         if self._cluster.rank != 0:
             self._keep_quiet()
         self._select(items)
@@ -56,10 +56,7 @@ class InPlace(Runner):
         chosen = {item.nodeid: item for item in items if self._fits(item)}
         self._config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in chosen])
         try:
-            found = backends.Gpus() if self._options.backend == "gloo" else gpus.find()
-            backend = backends.place(
-                self._options.backend, int(os.environ["LOCAL_WORLD_SIZE"]), found
-            ).backend
+            backend = self._last.place(Options(cluster.size)).backend
         except BackendUnavailable as error:
             backend = f"none ({error})"
         errors = items[0].session.testsfailed if items else 0
@@ -68,11 +65,10 @@ class InPlace(Runner):
         )
         if problem := _disagreement(lists, choices, error_counts):
             cluster.end(problem, speaks=cluster.rank == 0)
-        cluster.backend = backend
         items[:] = [chosen[nodeid] for nodeid in lists[0]]
         for item in items:
-            if backend != "nccl" and item.get_closest_marker("nccl_only"):
-                item.add_marker(pytest.mark.skip(reason="needs NCCL, with a GPU for each rank"))
+            if marks.lacks_nccl(item, backend):
+                item.add_marker(pytest.mark.skip(reason=marks.NEEDS_NCCL))
 
     def _fits(self, item: pytest.Item) -> bool:
         if not marks.world_size_mark(item):
@@ -87,7 +83,6 @@ class InPlace(Runner):
         self._cluster.doing, self._item = item.nodeid, item
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         start, is_marked = clock.now(), marks.world_size_mark(item) is not None
-        self._ran_on.clear()
         with self._shared_folder(item):
             outcome = self._run_marked(item, nextitem) if is_marked else self._run_caller(item, nextitem)
         self._log(item, outcome, clock.now() - start, is_marked)
@@ -97,90 +92,58 @@ class InPlace(Runner):
             item.session._setupstate.stack.clear()  # their teardowns may wait for ranks that are gone
         return True
 
-    def _run_marked(self, item: pytest.Item, nextitem: pytest.Item | None) -> Outcome:
-        self._enter("end")
-        playing = self._round = Round(self._cluster, marked.options_of(item))
-
+    def _run_marked(self, item: pytest.Item, nextitem: pytest.Item | None) -> RunOutcome:
         def body() -> phases.Leavings:
+            playing = self._last.round
+            assert playing
             leavings = self.run(item, nextitem, playing.agent.fail)
-            if not self._ran_on:  # it skipped in set-up, and other ranks may be making the world
-                playing.ensure_world()
+            playing.ensure_world()  # if it skipped in set-up, other ranks may be making the world
             if playing.agent.owns_world():  # no fixture may outlive the group that it could hold
                 item.session._setupstate.teardown_exact(None)
             return leavings
 
-        try:
-            return playing.play(body)
-        finally:
-            self._round = None
+        return self._close(item, body, marked.options_of(item))
 
-    def _run_caller(self, item: pytest.Item, nextitem: pytest.Item | None) -> Outcome:
+    def _run_caller(self, item: pytest.Item, nextitem: pytest.Item | None) -> RunOutcome:
         """A test that calls `ranks.run`. Each call is a round, and a last one compares the verdicts."""
         failures: list[Failed] = []
-        surroundings.in_place = self._run_function
+        size, item.stash[CALLER].launcher = self._cluster.size, TorchrunLauncher(self._cluster)
         leavings = self.run(item, nextitem, failures.append)
         if self._cluster.must_stop:
-            return Outcome(
-                self._cluster.size,
-                failures=dict.fromkeys(range(self._cluster.size), failures[0]) if failures else {},
-            )
-        self._enter("end")
-        playing = Round(self._cluster, self._options.but(world_size=self._cluster.size))
+            return RunOutcome(size, failures=dict.fromkeys(range(size), failures[0]) if failures else {})
 
         def tell() -> phases.Leavings:
+            assert self._last.round
             for failure in failures:
-                playing.agent.fail(failure)
+                self._last.round.agent.fail(failure)
             return leavings
 
-        return playing.play(tell)
+        return self._close(item, tell, Options(size, self._options.timeout))
 
-    def _run_function(self, function: Callable[[], Any], options: Options) -> list[Any]:
-        __tracebackhide__ = True
-        if options.world_size != self._cluster.size:
-            raise WrongHardware(
-                f"needs {options.world_size} ranks, and torchrun launched {self._cluster.size}"
-            )
-        if self._cluster.must_stop:
-            raise RunError(f"No further run is possible: {self._cluster.must_stop}.")
-        self._enter("run")
-        playing = Round(self._cluster, options)
+    def _close(self, item: pytest.Item, body: Callable[[], object], options: Options) -> RunOutcome:
+        outcome = self._last.launch(body, options, self._last.place(options).backend, item.stash[CALLER])
+        item.stash[CALLER].finished(outcome)
+        return outcome
 
-        def body() -> Any:
-            self._ensure_world(playing)
-            return function()
-
-        outcome = playing.play(body)
-        if outcome.verdict:
-            surroundings.reported(str(outcome.verdict))
-        return outcome.results()
-
-    def _enter(self, label: str) -> None:
-        """Keep the rounds in step, even if the test has failed on some ranks before a call of `ranks.run`."""
-        while len(set(labels := self._cluster.gather(label, self._options.timeout))) > 1:
-            if label == "run":
-                left = [rank for rank, theirs in enumerate(labels) if theirs != label]
-                raise RunError(f"{name_ranks(left)} left the test before this call of ranks.run")
-
-    def _ensure_world(self, playing: Round) -> None:
-        playing.ensure_world()
-        if dist.is_initialized():
-            self._ran_on.add("nccl" if "nccl" in dist.get_backend_config() else "gloo")
+    def _ensure_world(self) -> None:
+        if self._last.round and self._item:
+            self._last.round.ensure_world()
+            self._item.stash[CALLER].backends.add(self._last.place(Options(self._cluster.size)).backend)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> None:
-        if self._round and self._item:
+        if self._item:
             # A session's autouse fixture is where a suite makes its own group, so those go first.
             autouse = fixturedef.argname in request.session._fixturemanager._getautousenames(self._item)
             built_in = fixturedef.func.__module__.startswith("_pytest.")
             if not (built_in or (autouse and fixturedef.scope == "session")):
-                self._ensure_world(self._round)
+                self._ensure_world()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:
-        if self._round:
-            self._ensure_world(self._round)
+        self._ensure_world()
 
     @contextlib.contextmanager
     def _shared_folder(self, item: pytest.Item) -> Iterator[None]:
@@ -200,7 +163,7 @@ class InPlace(Runner):
             if mine:
                 shutil.rmtree(mine, ignore_errors=True)
 
-    def _log(self, item: pytest.Item, outcome: Outcome, seconds: float, is_marked: bool) -> None:
+    def _log(self, item: pytest.Item, outcome: RunOutcome, seconds: float, is_marked: bool) -> None:
         def verdict() -> None:
             __tracebackhide__ = True
             if phases.is_raised_in_caller(outcome):
@@ -215,11 +178,7 @@ class InPlace(Runner):
 
         phases.pass_on_leavings(item, outcome)
         item._report_sections.clear()  # they come back labelled, with the other ranks'
-        if outcome.verdict:
-            surroundings.reported(str(outcome.verdict))
         log(lambda: None, "setup")
-        for backend in self._ran_on:
-            surroundings.placed(backend)
         vars(item)["amend_report"] = lambda report: phases.merge_into(report, outcome, item.config, is_marked)
         log(verdict, "call")
         del vars(item)["amend_report"]
@@ -237,7 +196,7 @@ class InPlace(Runner):
 def _disagreement(
     lists: tuple[list[str], ...], choices: tuple[str, ...], error_counts: tuple[int, ...]
 ) -> str | None:
-    if len(set(choices)) > 1 or choices[0] not in ("gloo", "nccl"):
+    if len(set(choices)) > 1 or choices[0] not in backends.NAMES:
         sides = "; ".join(
             f"{name_ranks(ranks)}: {choice}" for ranks, choice in fold(dict(enumerate(choices)))
         )

@@ -9,9 +9,12 @@ from typing import Any
 
 import pytest
 
-from harness.launch import api, servers
-from harness.launch.blame import Outcome
-from harness.launch.options import Options, surroundings
+from harness.launch import api
+from harness.launch.caller import Caller, current
+from harness.launch.local import server_pool
+from harness.launch.local.launcher import LocalLauncher, preloads
+from harness.launch.options import Options
+from harness.launch.outcome import RunOutcome
 from harness.plugin import marks, phases, rank_side
 
 _SESSION = pytest.StashKey[str]()
@@ -21,7 +24,7 @@ _CANNOT_FORK = pytest.StashKey[bool]()
 def options_of(item: pytest.Item) -> Options:
     mark = marks.world_size_mark(item)
     assert mark is not None
-    return surroundings.defaults().but(**mark.kwargs).but(world_size=marks.size_of(item))
+    return current().options().but(**mark.kwargs).but(world_size=marks.size_of(item))
 
 
 def new_folder(item: pytest.Item) -> Path:
@@ -29,10 +32,33 @@ def new_folder(item: pytest.Item) -> Path:
     return factory.mktemp(re.sub(r"\W", "_", item.name)[:30])
 
 
+class _CollectingLauncher(LocalLauncher):
+    def __init__(self, config: pytest.Config, invocation: rank_side.Invocation) -> None:
+        super().__init__()
+        self._stash, self._invocation = config.stash, invocation
+
+    def pack(self, body: object) -> tuple[bytes, dict[str, Any]]:
+        return pickle.dumps(body), {}  # the ranks' own pytest imports the modules
+
+    def server(self, options: Options, caller: Caller) -> server_pool.Server:
+        """Best is a server that has collected the tests. Failing that, each rank collects for itself."""
+        session = self._stash.setdefault(_SESSION, uuid.uuid4().hex)  # files change between them
+        plain = super().server(options, caller)
+        if options.start_method == "fork" and not self._stash.get(_CANNOT_FORK, False):
+            try:
+                return server_pool.derived(
+                    rank_side.SERVE, (self._invocation, session, preloads(options)), plain
+                )
+            except server_pool.CannotServe as problem:
+                caller.announce(f"mesh-harness: each rank collects for itself, which is slower: {problem}")
+                self._stash[_CANNOT_FORK] = True
+        return plain
+
+
 class MarkedTest:
     def __init__(self, item: pytest.Item, marked_files: tuple[str, ...]) -> None:
         self._item, self._marked_files = item, marked_files
-        self._outcome: Outcome | None = None
+        self._outcome: RunOutcome | None = None
 
     def take_over(self) -> None:
         """Replace the item's own steps. Every plugin's hooks still stand around them."""
@@ -52,26 +78,10 @@ class MarkedTest:
             config.invocation_params.args, plugins, str(config.invocation_params.dir), files
         )
         body = functools.partial(rank_side.run_test, invocation, rank_side.address(item), new_folder(item))
-        outcome = self._outcome = api.launch(
-            pickle.dumps(body), options, server=lambda: self._server(invocation, options)
-        )
+        outcome = self._outcome = api.launch(body, options, _CollectingLauncher(config, invocation))
         phases.pass_on_leavings(item, outcome)
         if phases.is_raised_in_caller(outcome):
             outcome.results()
-
-    def _server(self, invocation: rank_side.Invocation, options: Options) -> servers.Server:
-        """Best is a server that has collected the tests. Failing that, each rank collects for itself."""
-        session = self._item.config.stash.setdefault(_SESSION, uuid.uuid4().hex)  # files change between them
-        plain = servers.for_ranks(options.start_method, api.preloads(options))
-        if options.start_method == "fork" and not self._item.config.stash.get(_CANNOT_FORK, False):
-            try:
-                return servers.derived(rank_side.SERVE, (invocation, session, api.preloads(options)), plain)
-            except servers.CannotServe as problem:
-                surroundings.announce(
-                    f"mesh-harness: each rank collects for itself, which is slower: {problem}"
-                )
-                self._item.config.stash[_CANNOT_FORK] = True
-        return plain
 
     def _amend(self, report: pytest.TestReport) -> None:
         outcome, self._outcome = self._outcome, None

@@ -4,9 +4,11 @@ from typing import Any
 
 import pytest
 
-from harness.plugin import fixtures, settings
+from harness import backends
+from harness.plugin import settings
 
 SIZE, SCHEDULE = "_ranks_world_size", "_ranks_schedule"  # the hidden parameters
+NEEDS_NCCL = "needs NCCL, with a GPU for each rank"
 
 
 def world_size_mark(node: pytest.Item) -> pytest.Mark | None:
@@ -17,11 +19,15 @@ def uses_ranks_fixture(node: Any) -> bool:
     """Ours, that is: a project may have a fixture or a parameter of the same name."""
     info = getattr(node, "_fixtureinfo", None)
     definitions = info.name2fixturedefs.get("ranks") if info else None
-    return bool(definitions and definitions[-1].func.__module__ == fixtures.__name__)
+    return bool(definitions and definitions[-1].func.__module__ == "harness.plugin.fixtures")
 
 
 def is_multi_rank(node: pytest.Item) -> bool:
     return world_size_mark(node) is not None or uses_ranks_fixture(node)
+
+
+def lacks_nccl(item: pytest.Item, backend: str) -> bool:
+    return bool(item.get_closest_marker("nccl_only")) and backends.named(backend).transport.device != "cuda"
 
 
 def parameter(item: pytest.Item, name: str) -> Any:

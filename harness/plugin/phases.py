@@ -10,8 +10,8 @@ from _pytest._code.code import ReprEntryNative, ReprExceptionInfo, ReprFileLocat
 from harness import clock
 from harness.errors import Deadlock, Mismatch, RunError
 from harness.launch import pickling
-from harness.launch.blame import Outcome
-from harness.launch.messages import Died, Failed
+from harness.launch.messages import Died, Excuse, Failed
+from harness.launch.outcome import RunOutcome
 from harness.wording import name_ranks
 
 _PHASES = {"setup": " in set-up", "teardown": " in teardown"}
@@ -27,12 +27,12 @@ class Leavings(NamedTuple):
 
 
 def failure_in(
-    report: pytest.TestReport, error: BaseException | None, config: pytest.Config
+    report: pytest.TestReport, error: BaseException | None, config: pytest.Config, expects_failure: bool
 ) -> Failed | None:
     """A phase that did not pass, as a message. A pass against an xfail mark is a pass here."""
-    if error is None and (report.passed or str(report.longrepr).startswith("[XPASS(strict)]")):
+    if error is None and (report.passed or expects_failure):
         return None
-    excused = None if report.failed else "xfailed" if hasattr(report, "wasxfail") else "skipped"
+    excused = None if report.failed else Excuse.XFAILED if hasattr(report, "wasxfail") else Excuse.SKIPPED
     summary = pickling.summarise(error) if error else report.longreprtext.strip().rpartition("\n")[2]
     # Only the failing lines decide what counts as identical: the full text has addresses and tmp paths.
     crash = getattr(report.longrepr, "reprcrash", None)
@@ -48,12 +48,14 @@ def serialised(report: pytest.TestReport, config: pytest.Config) -> dict[str, An
     return data
 
 
-def is_raised_in_caller(outcome: Outcome) -> bool:
+def is_raised_in_caller(outcome: RunOutcome) -> bool:
     """Whether the result is one of the harness's own errors, rather than a report from a rank."""
     causes = outcome.causes()
     if outcome.verdict_leads():
         # The peers of a rank that failed as expected are bound to be left waiting.
-        xfailed = any(isinstance(trouble, Failed) and trouble.excused == "xfailed" for _, trouble in causes)
+        xfailed = any(
+            isinstance(trouble, Failed) and trouble.excused is Excuse.XFAILED for _, trouble in causes
+        )
         return not (xfailed and isinstance(outcome.verdict, Deadlock | Mismatch))
     return bool(causes) and (isinstance(causes[0][1], Died) or _report_data(causes[0][1]) is None)
 
@@ -67,11 +69,11 @@ def _report_data(trouble: Failed) -> dict[str, Any] | None:
     return data if isinstance(data, dict) else None
 
 
-def _leavings(outcome: Outcome) -> dict[int, Leavings]:
+def _leavings(outcome: RunOutcome) -> dict[int, Leavings]:
     return {rank: pickle.loads(value) for rank, value in sorted(outcome.values.items()) if value}
 
 
-def pass_on_leavings(item: pytest.Item, outcome: Outcome) -> None:
+def pass_on_leavings(item: pytest.Item, outcome: RunOutcome) -> None:
     """Record the ranks' warnings and properties here, once each."""
     leavings = _leavings(outcome).values()
     for text, category, file, line in dict.fromkeys(found for left in leavings for found in left.warnings):
@@ -84,7 +86,7 @@ def pass_on_leavings(item: pytest.Item, outcome: Outcome) -> None:
 
 
 def merge_into(
-    report: pytest.TestReport, outcome: Outcome, config: pytest.Config, name_all: bool = True
+    report: pytest.TestReport, outcome: RunOutcome, config: pytest.Config, name_all: bool = True
 ) -> None:
     """Make the caller's report say what the ranks said."""
     leavings = _leavings(outcome)
@@ -95,7 +97,7 @@ def merge_into(
         if report.failed and isinstance(error := outcome.error(), RunError):
             report.longrepr = _as_failure(str(error), report)  # the caller's traceback would say nothing
         return
-    causes = sorted(outcome.causes(), key=lambda cause: getattr(cause[1], "excused", None) == "skipped")
+    causes = sorted(outcome.causes(), key=lambda cause: getattr(cause[1], "excused", None) is Excuse.SKIPPED)
     if not causes:
         data = next((left.unexpected_pass for left in leavings.values() if left.unexpected_pass), None)
         if data and report.passed:

@@ -15,10 +15,12 @@ from typing import Any, NamedTuple
 
 import pytest
 from _pytest.runner import runtestprotocol
+from _pytest.skipping import xfailed_key
 
-from harness.launch import pickling, server
+from harness.launch import pickling
+from harness.launch.local import fork_server
+from harness.launch.local.wire import Channel
 from harness.launch.messages import Failed, Ready
-from harness.launch.wire import Channel
 from harness.plugin import fixtures, phases, settings
 
 SERVE = f"{__name__}:collect_and_serve"
@@ -83,6 +85,10 @@ class Runner:
         self._fail: Callable[[Failed], None] | None = None
         self._unexpected_pass: dict[str, Any] | None = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._fail is not None
+
     def run(
         self, item: pytest.Item, nextitem: pytest.Item | None, fail: Callable[[Failed], None]
     ) -> phases.Leavings:
@@ -99,9 +105,8 @@ class Runner:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if self._fail:
-            if failure := phases.failure_in(
-                report, call.excinfo.value if call.excinfo else None, item.config
-            ):
+            error, xfail = call.excinfo.value if call.excinfo else None, item.stash.get(xfailed_key, None)
+            if failure := phases.failure_in(report, error, item.config, bool(xfail)):
                 self._fail(failure)
             elif report.failed or hasattr(report, "wasxfail"):
                 self._unexpected_pass = phases.serialised(report, item.config)
@@ -150,7 +155,7 @@ class _RankSide(Runner):
         return True
 
     def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
-        from harness.launch import agent
+        from harness.launch.rank import agent
 
         if agent.current and call.excinfo:
             agent.current.post_mortem(call.excinfo.value)
@@ -164,7 +169,7 @@ class _RankSide(Runner):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
-        from harness.launch import agent
+        from harness.launch.rank import agent
 
         assert agent.current
         self._leavings = self.run(item, None, agent.current.fail)
@@ -206,10 +211,10 @@ def collect_and_serve(channel: Channel, key: tuple[Any, ...]) -> None:
     def serve(side: _RankSide) -> None:
         global _collected
         _collected = side
-        if problem := server.unsafe_to_fork():
+        if problem := fork_server.unsafe_to_fork():
             channel.send(Ready(f"collecting the tests {problem}"))
         else:
-            server.serve(channel)
+            fork_server.serve(channel)
         os._exit(0)
 
     _collect(key[0], serve)

@@ -1,30 +1,20 @@
 """Gives each test its settings, and hands marked tests to whatever runs them."""
 
-import contextlib
-import functools
-import itertools
 import os
-import re
-import shlex
-import sys
-import zlib
 from collections.abc import Generator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.errors import WrongHardware
-from harness.launch.options import Options, surroundings
+from harness.errors import TooFewGpus, WrongHardware
+from harness.launch.caller import calling
 from harness.plugin import marks, settings
+from harness.plugin.item_caller import CALLER, TOO_FEW_GPUS, ItemCaller
 
 if TYPE_CHECKING:
     from harness.plugin.in_place import InPlace
 
-_BACKENDS = pytest.StashKey[list[str]]()
-_REPORTS = pytest.StashKey[list[str]]()
 _JOB_TAKEN = "MESH_HARNESS_IN_PLACE"
-_REPLAYED_FLAGS = ("--ranks-lazy-groups", "--ranks-device-id", "--ranks-share-gpu")
 
 
 def _under_torchrun() -> bool:
@@ -37,6 +27,7 @@ def _under_torchrun() -> bool:
 class Session:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
+        self._debugging = settings.options(config).debug_rank is not None
         self._torchrun = _under_torchrun()
         self._in_place: InPlace | None = None
         self._marked_files: tuple[str, ...] = ()
@@ -57,32 +48,27 @@ class Session:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        before = vars(surroundings).copy()
-        runs = itertools.count(1)
-        surroundings.defaults = lambda: self._options(item, next(runs))
-        surroundings.announce = self._announce
-        surroundings.placed = functools.partial(self._placed, item)
-        surroundings.reported = item.stash.setdefault(_REPORTS, []).append
+        item.stash[CALLER] = ItemCaller(item)
         if marks.world_size_mark(item) and not self._in_place:
             from harness.plugin.marked import MarkedTest
 
             MarkedTest(item, self._marked_files).take_over()
-        try:
+        with calling(item.stash[CALLER]):
             return (yield)
-        finally:
-            vars(surroundings).update(before)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
         capture: Any = self._config.pluginmanager.getplugin("capturemanager")
-        debugging = capture and self._config.getoption("ranks_pdb") is not None and marks.is_multi_rank(item)
+        debugging = capture and self._debugging and marks.is_multi_rank(item)
         if debugging:
             capture.suspend(in_=True)
             self._config.hook.pytest_enter_pdb(config=self._config, pdb=None)  # stops pytest-timeout
         try:
             return (yield)
         except WrongHardware as error:
+            if isinstance(error, TooFewGpus):
+                item.stash[CALLER].backends.add(TOO_FEW_GPUS)
             raise pytest.skip.Exception(str(error), _use_item_location=True) from None
         finally:
             if debugging:
@@ -95,52 +81,7 @@ class Session:
         report = yield
         if (amend := getattr(item, "amend_report", None)) is not None:
             amend(report)
-        if backends := item.stash.get(_BACKENDS, None):
-            vars(report)["ranks_backends"] = sorted(set(backends))  # xdist carries extra attributes over
-            if report.failed:
-                self._explain(item, report)
-            backends.clear()
+        # In place, a rank's own reports are first merged into the one that is logged.
+        if CALLER in item.stash and not (self._in_place and self._in_place.is_running):
+            item.stash[CALLER].sign(report)
         return report
-
-    def _options(self, item: pytest.Item, run: int) -> Options:
-        options = settings.options(self._config).but(schedule=self._schedule(item))
-        if folder := self._config.getoption("ranks_trace"):
-            options = options.but(trace=self._file(folder, item, f"-{run}.json"))
-        return options
-
-    def _schedule(self, item: pytest.Item) -> int | None:
-        schedule: int | None = marks.parameter(item, marks.SCHEDULE)
-        return self._config.getoption("ranks_schedule") if schedule is None else schedule
-
-    def _placed(self, item: pytest.Item, backend: str) -> None:
-        if backend != "nccl" and item.get_closest_marker("nccl_only"):
-            raise WrongHardware("needs NCCL, with a GPU for each rank")
-        item.stash.setdefault(_BACKENDS, []).append(backend)
-
-    def _announce(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
-        capture: Any = self._config.pluginmanager.getplugin("capturemanager")
-        if text.startswith("Suspected") and capture and capture.is_globally_capturing():
-            with capture.global_and_fixture_disabled(), contextlib.suppress(OSError):
-                print(f"\n{text}", file=sys.stderr, flush=True)
-
-    def _explain(self, item: pytest.Item, report: pytest.TestReport) -> None:
-        flags = [flag for flag in _REPLAYED_FLAGS if self._config.getoption(flag)]
-        if (schedule := self._schedule(item)) is not None:
-            flags.append(f"--ranks-schedule={schedule}")
-        inside_file = item.nodeid.partition("::")[2]
-        test = f"{os.path.relpath(item.path, self._config.invocation_params.dir)}::{inside_file}"
-        again = f"Again: {shlex.join(['pytest', test, *flags])}"
-        if hasattr(report.longrepr, "addsection"):
-            report.longrepr.addsection("mesh-harness", again)  # type: ignore[union-attr]
-        else:
-            report.longrepr = f"{report.longrepr}\n\n{again}"
-        if (folder := self._config.getoption("ranks_reports")) and item.stash[_REPORTS]:
-            text = "\n\n".join([*item.stash[_REPORTS][-1:], again])
-            self._file(folder, item, ".txt").write_text(f"{text}\n", encoding="utf-8")
-
-    def _file(self, folder: str, item: pytest.Item, ending: str) -> Path:
-        path = self._config.invocation_params.dir / folder
-        path.mkdir(parents=True, exist_ok=True)
-        name = re.sub(r"[^\w.-]+", "_", item.name)[:100]
-        return path / f"{name}-{zlib.crc32(item.nodeid.encode()):08x}{ending}"

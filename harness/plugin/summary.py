@@ -6,9 +6,11 @@ from typing import Any
 
 import pytest
 
+from harness.backends import choice
+from harness.backends.flight_recorder import FOLDER_SETTING
 from harness.errors import BackendUnavailable
-from harness.launch import backends
 from harness.plugin import marks, settings
+from harness.plugin.item_caller import FELL_BACK, TOO_FEW_GPUS
 
 
 class Summary:
@@ -18,26 +20,18 @@ class Summary:
         self._counts: Counter[str] = Counter()
         self._introduced = False
 
-    def _gpus(self) -> backends.Gpus:
-        from harness.launch import gpus
-
-        return backends.Gpus() if self._requested == "gloo" else gpus.find()
-
     def pytest_sessionstart(self) -> None:
         if folder := self._config.getoption("ranks_reports"):
-            from harness.launch.flight import FOLDER_SETTING
-
             path = self._config.invocation_params.dir / folder
             path.mkdir(parents=True, exist_ok=True)
             patch = pytest.MonkeyPatch()
             patch.setenv(FOLDER_SETTING, os.fspath(path))
             self._config.add_cleanup(patch.undo)
-        strict = settings.setting(self._config, "strict_gpu")
-        if self._requested == "nccl" or strict:
-            try:
-                backends.require_working(self._requested, self._gpus(), strict)
-            except BackendUnavailable as error:
-                raise pytest.UsageError(f"mesh-harness: {error}") from None
+        strict = self._config.getoption("ranks_strict_gpu") or self._config.getini("ranks_strict_gpu")
+        try:
+            choice.require_working(self._requested, strict)
+        except BackendUnavailable as error:
+            raise pytest.UsageError(f"mesh-harness: {error}") from None
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
         return [self._introduction()] if any(map(marks.is_multi_rank, items)) else []
@@ -48,12 +42,10 @@ class Summary:
         self._introduced = True
         found = {name: next(iter(metadata.distributions(name=name)), None) for name in ("torch", "mosaicml")}
         versions = [f"{name} {package.version}" for name, package in found.items() if package]
-        return f"mesh-harness: {backends.describe(self._requested, self._gpus())}; {', '.join(versions)}"
+        return f"mesh-harness: {choice.describe(self._requested)}; {', '.join(versions)}"
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._counts.update(getattr(report, "ranks_backends", ()))
-        if report.skipped and " GPUs, and this machine has " in str(report.longrepr):
-            self._counts["skipped"] += 1
 
     def _never_used_nccl(self) -> bool:
         ran_here = not hasattr(self._config, "workerinput") and not self._config.getoption("collectonly")
@@ -68,13 +60,10 @@ class Summary:
         if counts:
             if not self._introduced:  # under xdist, or -q
                 terminalreporter.write_line(self._introduction())
-            line = (
-                f"multi-rank tests: {counts['nccl']} on NCCL, {counts['gloo'] + counts['fallback']} on gloo"
-            )
-            if counts["fallback"] or counts["skipped"]:
-                line += (
-                    f"; for want of GPUs, {counts['fallback']} fell back and {counts['skipped']} were skipped"
-                )
+            fell_back, skipped = counts[FELL_BACK], counts[TOO_FEW_GPUS]
+            line = f"multi-rank tests: {counts['nccl']} on NCCL, {counts['gloo'] + fell_back} on gloo"
+            if fell_back or skipped:
+                line += f"; for want of GPUs, {fell_back} fell back and {skipped} were skipped"
             terminalreporter.write_line(line)
         if self._never_used_nccl():
             terminalreporter.write_line(

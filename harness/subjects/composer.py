@@ -1,5 +1,7 @@
 """The installed Composer as a subject, with or without the patch, driven through its Trainer."""
 
+import functools
+import inspect
 import os
 import platform
 import sys
@@ -13,11 +15,13 @@ import torch
 import torch.distributed as dist
 
 import harness.composer
+from harness.composer.edits import HOW_TO_INSTALL
 from harness.mesh import device
 from harness.plan import REPLICATE, SHARD, TENSOR, MeshPlan
 from harness.plan.wording import DEGREE_KEY
+from harness.subjects import composer_is_installed
 from harness.subjects.loop import data_parallel_size
-from harness.subjects.protocol import Checkpoint, Meshes, Observer, Settings, Workload
+from harness.subjects.protocol import TRY_FSDP1, Checkpoint, Limit, Meshes, Observer, Settings, Workload
 
 _FILE = "checkpoint.pt"
 
@@ -30,6 +34,31 @@ class Composer:
     patched: bool = False
     without: tuple[str, ...] = ()
     preload: tuple[str, ...] = ("composer",)
+
+    def notes(self) -> list[str]:
+        needs_variable = self.settings.fsdp_version == 2 and self.settings.block == "fsdp"
+        return ["FSDP_VERSION=2 was set for Composer. Your job needs it too."] * needs_variable
+
+    def missing(self) -> Limit | None:
+        further = f"{HOW_TO_INSTALL} Or pass --subject reference."
+        return None if composer_is_installed() else Limit("Composer is not installed.", further)
+
+    def training_limit(self, world_size: int) -> Limit | None:
+        from composer import Trainer
+
+        if "parallelism_config" not in inspect.signature(Trainer).parameters:
+            raise ImportError("this Composer has no parallelism_config")
+        version, source = self.settings.fsdp_version, inspect.getsource(sys.modules[Trainer.__module__])
+        if version == 2 and "FSDP_VERSION" not in source:
+            raise ImportError("this Composer cannot read a config as FSDP2")
+        self.prepare()
+        if version == 1 and device().type != "cuda":
+            return Limit("Composer's FSDP1 needs CUDA.", TRY_FSDP1.format(world_size))
+        return None
+
+    def cure(self) -> tuple[str, str] | None:
+        cure = "composer-patched", "Call harness.composer.patch() before making the Trainer."
+        return cure if self.settings.fsdp_version == 2 and not self.patched else None
 
     def meshes(self, plan: MeshPlan) -> Meshes:
         """Stops the Trainer once it has its meshes, because FSDP1 can go no further on a CPU."""
@@ -106,6 +135,9 @@ class Composer:
         if tp is not None:
             blocks["tp"] = {**tp, "layer_plan": model.layer_plan() if hasattr(model, "layer_plan") else {}}
         return blocks
+
+
+PatchedComposer = functools.partial(Composer, patched=True)
 
 
 def skip_cpu_survey() -> None:

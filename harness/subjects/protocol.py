@@ -13,6 +13,11 @@ if TYPE_CHECKING:
 
     from harness.plan import MeshPlan
 
+TRY_FSDP1 = (
+    "Run this with --subject composer on a machine with {} GPUs, "
+    "or try the same layout under FSDP2 with --fsdp-version 2."
+)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -102,3 +107,26 @@ class Subject(Protocol):
         self, plan: MeshPlan, workload: Workload, model: torch.nn.Module, checkpoint: Checkpoint | None
     ) -> Run:
         """Shard a new model, and load the checkpoint if there is one."""
+
+
+class Limit(NamedTuple):
+    """Why something cannot be tried here."""
+
+    why: str
+    further: str = ""
+
+
+class NamedSubject(Subject, Protocol):
+    """One that can be given a config. It is made from `Settings`."""
+
+    def notes(self) -> Sequence[str]:
+        """What a verdict on it does not show, or assumes."""
+
+    def missing(self) -> Limit | None:
+        """Before any rank starts: why it cannot run at all."""
+
+    def training_limit(self, world_size: int) -> Limit | None:
+        """On a rank: why it can go no further than the mesh. It raises if it cannot go that far."""
+
+    def cure(self) -> tuple[str, str] | None:
+        """Another subject that may pass where this one fails, and what the user must do to get it."""

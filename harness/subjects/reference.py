@@ -21,7 +21,7 @@ from harness.plan import TENSOR, MeshPlan
 from harness.subjects import reference_files
 from harness.subjects.loop import Loop
 from harness.subjects.own import build_meshes
-from harness.subjects.protocol import Checkpoint, Meshes, Settings, Workload
+from harness.subjects.protocol import TRY_FSDP1, Checkpoint, Limit, Meshes, Settings, Workload
 
 _DTYPES = {
     torch.float32: ("float32", "fp32"),
@@ -49,6 +49,17 @@ class Reference:
 
     settings: Settings
     preload: tuple[str, ...] = ()
+
+    def notes(self) -> list[str]:
+        return ["The reference is plain torch. It shows that the layout is sound, not what Composer does."]
+
+    def missing(self) -> None: ...
+
+    def cure(self) -> None: ...
+
+    def training_limit(self, world_size: int) -> Limit | None:
+        further = TRY_FSDP1.format(world_size)
+        return Limit("The reference has no FSDP1.", further) if self.settings.fsdp_version == 1 else None
 
     def meshes(self, plan: MeshPlan) -> Meshes:
         return build_meshes(plan)

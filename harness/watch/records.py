@@ -1,18 +1,16 @@
 """What ranks tell the watch. Plain data, so that verdicts can be pure functions of it."""
 
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Frame = tuple[str, int, str]  # file, line, function
-Site = tuple[Frame, ...]  # innermost first
-Terms = tuple[tuple[str, Any], ...]  # what every member must agree on, by name
-Splits = tuple[tuple[int, ...], tuple[int, ...]]  # elements sent to, and expected from, each member
+from harness.calls import Splits, Terms
+from harness.frames import Site
+
 Slot = tuple[str, int]  # a lane, and a position in it
 
 # A program that sets a timeout below this means to see it expire. A longer one is a safety net.
 SHORT_TIMEOUT = 30.0
 MAKE_GROUP = "new_group"
-POINT_TO_POINT = ("send", "recv")
 
 
 class Call(NamedTuple):
@@ -33,7 +31,7 @@ class Call(NamedTuple):
     site: Site = ()
     needs_all: bool = True  # False if it may finish before every member has come
     first_use: bool = False  # it blocks its thread until the communicator is made
-    on_device: bool = False
+    queued: bool = False  # it returns once it is queued on a device
     splits: Splits | None = None
     settles: Slot | None = None  # the receive from any rank that turned out to be this
     time: float = 0.0
@@ -82,7 +80,7 @@ class ThreadState(NamedTuple):
 
 
 class RankState(NamedTuple):
-    """A rank's answer to a probe."""
+    """A rank's answer when it is asked what it is doing."""
 
     rank: int
     calls: int  # how many it has made

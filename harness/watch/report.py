@@ -1,9 +1,10 @@
 """The words of the watch's reports."""
 
-from harness.watch.frames import place, show_site
-from harness.watch.ledger import Ledger, Meeting, differences
-from harness.watch.records import MAKE_GROUP, POINT_TO_POINT, Call, Doing, RankState, ThreadState
-from harness.watch.verdict import States, Waits, pending
+from harness.calls import POINT_TO_POINT
+from harness.frames import place, show_site
+from harness.watch.judge.ledger import Ledger, Meeting, differences
+from harness.watch.judge.verdict import States, Waits, pending
+from harness.watch.records import MAKE_GROUP, Call, Doing, RankState, ThreadState
 from harness.wording import fold, name_ranks, rank_table, spans
 
 _MOST_CALLS = 4  # shown for one rank
@@ -62,7 +63,7 @@ def _group(call: Call) -> str:
 def _name(call: Call) -> str:
     if call.op == MAKE_GROUP:
         return f"the making of {_group(call)}"
-    if call.first_use and not call.on_device:
+    if call.first_use and not call.terms:
         return f"the first use of {_group(call)}, by {call.op}"
     return f"{call.op} #{call.position} on {_group(call)}"
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import clock
-from harness.watch.frames import place
+from harness.frames import place
 from harness.watch.records import Span
 
 

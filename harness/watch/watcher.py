@@ -1,13 +1,14 @@
-"""Decides when to probe the ranks, and when a verdict has stood for long enough to be given."""
+"""Decides when to ask the ranks for their states, and when a verdict has stood for long enough."""
 
 from collections.abc import Callable
 
 from harness.errors import Deadlock
-from harness.watch import report, verdict
-from harness.watch.ledger import Ledger
+from harness.watch import report
+from harness.watch.judge import verdict
+from harness.watch.judge.ledger import Ledger
 from harness.watch.records import RankState, Slot
 
-_PROBE_EVERY = 0.15
+_ASK_EVERY = 0.15
 _ANSWER_WITHIN = 1.0
 SUSPECT_AFTER = 10.0
 
@@ -18,11 +19,11 @@ _STEADY_IF_SOME_RANK_RUNS = 1.5  # that rank may be about to join them, or to fa
 
 
 class Watcher:
-    def __init__(self, world_size: int, probe: Callable[[], None], suspect: Callable[[str], None]) -> None:
+    def __init__(self, world_size: int, ask: Callable[[], None], suspect: Callable[[str], None]) -> None:
         self.ledger = Ledger()
-        self.states: dict[int, RankState] = {}  # the answers to the latest probe
+        self.states: dict[int, RankState] = {}  # the answers to the latest request
         self.nothing_abandoned = False
-        self._world_size, self._probe, self._suspect = world_size, probe, suspect
+        self._world_size, self._ask, self._suspect = world_size, ask, suspect
         self._asked_at = 0.0
         self._asking = False
         self._open_since: dict[Slot, float] = {}
@@ -32,7 +33,7 @@ class Watcher:
 
     def ask(self, now: float) -> None:
         self.states, self._asked_at, self._asking = {}, now, True
-        self._probe()
+        self._ask()
 
     def tick(self, now: float) -> Deadlock | None:
         if self._asking:
@@ -40,7 +41,7 @@ class Watcher:
                 return None
             self._asking = False
             return self._judge(now)
-        if now - self._asked_at >= _PROBE_EVERY:
+        if now - self._asked_at >= _ASK_EVERY:
             earlier, self._asked_at = self._open_since, now
             self._open_since = {slot: earlier.get(slot, now) for slot in self.ledger.open}
             if earlier.keys() & self._open_since.keys():
@@ -60,7 +61,7 @@ class Watcher:
         evidence = stuck, [(states[rank].calls, states[rank].unfinished) for rank in stuck]
         if evidence != self._evidence:
             self._evidence, self._evidence_since = evidence, now
-        elif stuck and self._asked_at - self._evidence_since >= self._patience(stuck) - _PROBE_EVERY / 2:
+        elif stuck and self._asked_at - self._evidence_since >= self._patience(stuck) - _ASK_EVERY / 2:
             return Deadlock(word(ledger, states, stuck, self._world_size))
         self._voice_suspicion(now)
         return None

@@ -1,6 +1,8 @@
 """`mesh-harness check` gives each config its verdict, on real ranks."""
 
 import json
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,11 @@ from click.testing import CliRunner
 from expecttest import assert_expected_inline
 
 from harness.cli import main
+from harness.plan import read_config
+from harness.preflight.stages import check_config
+from harness.subjects import SUBJECTS
+from harness.subjects.protocol import Limit
+from harness.subjects.reference import Reference
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = "examples/hsdp-2x4.yaml"
@@ -109,7 +116,7 @@ def test_a_setting_that_cannot_work_fails_its_stage(check):
 
 
 def test_without_composer_there_is_no_answer_about_it(check, monkeypatch):
-    monkeypatch.setattr("harness.preflight.stages.composer_is_installed", lambda: False)
+    monkeypatch.setattr("harness.subjects.composer.composer_is_installed", lambda: False)
     result = check(EXAMPLE, "--subject=composer", "--json")
     assert (result.exit_code, set(verdicts(result).values())) == (3, {"not tried"})
     assert "pip install" in result.stdout
@@ -123,3 +130,21 @@ def test_too_few_ranks_for_the_axes_is_no_answer(check):
 def test_wrong_input_exits_2(check):
     result = check("fsdp_config: {data_parallel_replicate_degree: 3}", "--world-size=8")
     assert (result.exit_code, result.stdout) == (2, "")
+
+
+@dataclass(frozen=True)
+class MeshOnly(Reference):
+    def notes(self):
+        return ["It is a test's subject."]
+
+    def training_limit(self, world_size):
+        return Limit(f"It cannot train on {world_size}.")
+
+
+def test_a_new_subject_needs_only_its_registration_and_states_its_own_limits(monkeypatch):
+    monkeypatch.setitem(SUBJECTS, "mesh-only", f"{__name__}:MeshOnly")
+    report = check_config(read_config(ROOT / EXAMPLE), "mesh-only", lambda _: nullcontext(), 4, 60)
+    assert [(stage.verdict, stage.detail) for stage in report.stages[1:4]] == [
+        ("not tried", "It cannot train on 4.")
+    ] * 3
+    assert (report.stages[0].verdict, report.notes[-1]) == ("passed", "It is a test's subject.")

@@ -13,9 +13,9 @@ from harness import plan_mesh
 from harness.checks import toy
 from harness.checks.checkpoints import check_resumes, saved_run
 from harness.checks.damage import check_damaged_file
+from harness.checks.drive import DrivenRun, launch
 from harness.checks.mesh import check_mesh
-from harness.checks.record import Recorder
-from harness.checks.training import check_training, check_warm_groups, launch
+from harness.checks.training import check_training, check_warm_groups
 from harness.plan import REPLICATE
 from harness.subjects.composer import Composer
 from tests.support.known_faults import FAULTS
@@ -160,7 +160,7 @@ class TestThePatch:
 
     def test_every_rank_starts_from_the_weights_of_rank0(self, subject):
         workload = toy.workload(HSDP, seed=None)
-        records = launch(subject, HSDP, lambda: Recorder(subject, HSDP, workload).record)
+        records = launch(subject, HSDP, lambda: DrivenRun(subject, HSDP, workload).captured)
         for record in records:
             for key, piece in record.start.tensors.items():
                 assert piece.same_bits(records[0].built[key].values[piece.slices]), key

@@ -156,14 +156,14 @@ def test_contradictions_are_plan_errors_on_every_rank():
 
 
 def test_ddp_and_fsdp1_make_the_same_calls_with_and_without_it():
-    from harness.watch import tap
+    from harness.intercept import chain, tap
 
-    class Calls(tap.Listener, list):
-        def before(self, use):
+    class Calls(chain.Interceptor, list):
+        def call(self, use, arguments):
             self.append((use.signature.op, use.group.members))
 
     def job(name):
-        tap.listeners.append(calls := Calls())
+        tap.add(calls := Calls())
         make_subject(name, Settings(fsdp_version=1)).meshes(plan_mesh(2, replicate=2))
         torch.manual_seed(dist.get_rank())
         model = toy.Toy(heads=3, root_parameter=True)

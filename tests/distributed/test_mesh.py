@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import harness
 from harness import plan_mesh
+from harness.checks.drive import launch
 from harness.checks.mesh import check_mesh, observe
-from harness.checks.training import launch
 from harness.plan import REPLICATE, SHARD, TENSOR, read_config
 from harness.subjects import Settings
 
@@ -56,7 +56,9 @@ def test_shape_names_coordinates_groups_and_fsdp_part(subject, plan, grid):
 
 
 @pytest.mark.subjects("reference", "composer-patched")
-@pytest.mark.parametrize(("plan", "grid"), LAYOUTS)
+@pytest.mark.parametrize(  # an oracle that shares nothing with check_mesh, on each kind of layout
+    ("plan", "grid"), [each for each in LAYOUTS if each.id.endswith(("2x3", "2x1x3", "strided-tp-2x2"))]
+)
 def test_a_sum_along_each_axis_takes_in_just_that_line_of_the_grid(subject, plan, grid):
     def sums():
         mesh = subject.meshes(plan).whole

@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import harness
-from harness.launch import gpus
+from harness.backends import gpus
 from tests.support.programs import assert_names_its_lines, ones, total
 
 STARTS = 20

@@ -17,6 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from harness.watch import watcher
 from harness.watch.watcher import Watcher
 from tests.support.programs import cold_mesh, ones, total, wait_until
 
@@ -47,7 +48,7 @@ def later(call):
 
 @healthy
 def a_slow_rank(rank):
-    time.sleep(PAUSE * rank)
+    time.sleep((watcher._STEADY_IF_SOME_RANK_RUNS + 1) * rank)  # one that runs gets more patience
     total()
 
 
@@ -250,9 +251,9 @@ def test_passes(ranks, program):
 
 @pytest.fixture
 def probed_all_the_time(monkeypatch):
-    def tick(watcher, now):
-        if now - watcher._asked_at > 0.02:
-            watcher.ask(now)
+    def tick(self, now):
+        if now - self._asked_at > 0.02:
+            self.ask(now)
 
     monkeypatch.setattr(Watcher, "tick", tick)
 

@@ -120,26 +120,20 @@ def test_passes_on_lazy_groups_after_the_sync_fix(ranks, race, axes):
     trial(ranks, race, axes, fix=harness.warm_up)
 
 
-def predicts_deadlock(first_axes):
-    """Each rank waits for its partner on its first axis. Only a ring of all four has no pair that meets."""
-    partner = {"replicate": 2, "shard": 1}
-    return all(first_axes[rank ^ partner[axis]] != axis for rank, axis in enumerate(first_axes))
+def test_just_the_two_checkerboards_of_the_sixteen_first_use_orders_deadlock(ranks):
+    def deadlocks(first_axes):
+        def race(mesh):
+            first = first_axes[dist.get_rank()]
+            overlap([mesh.get_group(axis) for axis in sorted(SQUARE, key=first.__ne__)])
 
+        try:
+            trial(ranks, race, SQUARE)
+        except harness.Deadlock:
+            return True
+        return False
 
-ORDERS = list(itertools.product(SQUARE, repeat=4))
-
-
-def test_two_of_the_sixteen_orders_are_predicted_to_deadlock():
-    assert sum(map(predicts_deadlock, ORDERS)) == 2
-
-
-@pytest.mark.parametrize("first_axes", ORDERS, ids=lambda axes: "".join(axis[0] for axis in axes))
-def test_every_first_use_order_goes_as_predicted(ranks, first_axes):
-    def race(mesh):
-        overlap([mesh.get_group(axis) for axis in sorted(SQUARE, key=first_axes[dist.get_rank()].__ne__)])
-
-    with pytest.raises(harness.Deadlock) if predicts_deadlock(first_axes) else contextlib.nullcontext():
-        trial(ranks, race, SQUARE)
+    orders = filter(deadlocks, itertools.product(SQUARE, repeat=4))
+    assert ["".join(axis[0] for axis in axes) for axes in orders] == ["rssr", "srrs"]
 
 
 def one_axis_left_out(mesh):

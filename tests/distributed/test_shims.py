@@ -8,6 +8,8 @@ from torch.distributed.fsdp import fully_shard
 
 import harness
 from harness import compat
+from harness.intercept import chain
+from harness.intercept.average import AverageBySumming
 
 
 def gradient(plan):
@@ -34,7 +36,7 @@ def test_without_the_shim_an_old_gloo_sums(ranks):
     def without_the_shim():
         if compat.gloo_can_average():
             pytest.skip("this torch's gloo can average")
-        compat.average_by_summing = lambda arguments, size: None
+        chain.remove(next(each for each in chain.interceptors if isinstance(each, AverageBySumming)))
         return gradient(harness.plan_mesh(4))
 
     assert ranks.run(without_the_shim, world_size=4, backend="gloo") == [[6.0] * 4] * 4

@@ -105,6 +105,7 @@ def test_it_needs_neither_pytest_nor_the_launcher():
 import sys, torch.distributed as dist, harness
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 harness.warm_up(harness.build_mesh(harness.plan_mesh(1)))
-print([name for name in sys.modules if name.startswith(("pytest", "harness.launch", "harness.watch"))])
+unwanted = "pytest", "harness.launch", "harness.watch", "harness.intercept"
+print([name for name in sys.modules if name.startswith(unwanted)])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1] == "[]"

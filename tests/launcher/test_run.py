@@ -233,15 +233,15 @@ def test_the_watch_keeps_nothing_of_finished_calls(ranks):
     def program():
         from torch.distributed import _functional_collectives as functional
 
-        from harness.watch import tap
+        from harness.intercept import chain
 
         for _ in range(300):
             total()
             functional.all_reduce(ones(), "sum", dist.group.WORLD).item()
             (dist.recv if dist.get_rank() else dist.send)(ones(), 1 - dist.get_rank())
-        recorder = tap.keeper
-        unfinished = len(recorder.unfinished()[0])
-        return recorder.calls > 900, unfinished, len(recorder._polled), len(recorder._unpolled) < 5
+        recorder = next(each for each in chain.interceptors if each.order is chain.Order.RECORD)
+        unfinished = len(recorder.open.unfinished())
+        return recorder.calls > 900, unfinished, len(recorder.open._polled), len(recorder.open._unpolled) < 5
 
     assert ranks.run(program, backend="gloo") == [(True, 0, 0, True)] * 2
 

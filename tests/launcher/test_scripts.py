@@ -5,6 +5,7 @@ import gzip
 import pytest
 from click.testing import CliRunner
 
+import harness
 from harness.cli import main
 
 SCRIPT = """\
@@ -86,3 +87,13 @@ def test_a_fault_is_reported_and_exits_1(run, arguments, words):
 def test_wrong_usage_exits_2(run, arguments, words):
     result = run(*arguments)
     assert (result.exit_code, words in result.output) == (2, True)
+
+
+def test_the_debug_log_shows_each_message(run, caplog):
+    caplog.set_level("DEBUG", "harness")
+    assert run("my_train.py").exit_code == 0
+    assert any(message.startswith("rank 3: Done(") for message in caplog.messages)
+
+
+def test_the_version():
+    assert CliRunner().invoke(main, ["--version"]).output.endswith(f" {harness.__version__}\n")

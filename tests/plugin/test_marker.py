@@ -153,7 +153,7 @@ def test_each_outcome_names_its_rank_and_cause(pytester, run_pytest):
             "FAILED *test_one - ?rank 2 of 4? assert ?2, 0? != ?2, 0?",
             ">       assert ?dist.get_rank(), 0? != ?2, 0?",
             "?rank 2? cleaned",
-            "Again: pytest test_it.py::test_one",
+            "Again: pytest test_it.py::test_one --ranks-backend=gloo",
             "FAILED *test_all - ?ranks 0-3 of 4? assert (1 + 1) == 3",
             "ERROR *test_setup - ?rank 1 of 4? AssertionError: no data*",
             "Failed in teardown on rank 3 of 4.",
@@ -242,7 +242,7 @@ def test_a_module_that_is_unsafe_to_fork_is_collected_on_each_rank(pytester, run
     pytester.makepyfile(
         f"""{HEAD}
 IMPORTED_BY = os.getpid()
-if "harness.launch.rank" in sys.modules:  # not in the caller, which is this suite
+if "harness.launch.local.rank_main" in sys.modules:  # not in the caller, which is this suite
     threading.Thread(target=time.sleep, args=(30,), daemon=True).start()
 
 @pytest.mark.world_size(2)

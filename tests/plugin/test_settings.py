@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from harness.launch import backends, gpus
+from harness.backends import gpus
 
 RACE = """
 import pytest, torch, torch.distributed as dist
@@ -58,7 +58,9 @@ def test_lazy_groups_for_a_whole_suite_with_reports_and_traces(pytester, run_pyt
     run_pytest().assert_outcomes(passed=3)
     result = run_pytest("--ranks-lazy-groups", "--ranks-reports=out dir", "--ranks-trace=traces")
     result.assert_outcomes(passed=1, failed=2)
-    result.stdout.fnmatch_lines(["Again: pytest test_it.py::test_marked --ranks-lazy-groups"])
+    result.stdout.fnmatch_lines(
+        ["Again: pytest test_it.py::test_marked --ranks-backend=gloo --ranks-lazy-groups"]
+    )
     assert ["first-use race" in file.read_text() for file in (pytester.path / "out dir").iterdir()] == [
         True
     ] * 2
@@ -116,18 +118,18 @@ TOO_BIG = "import pytest\n@pytest.mark.world_size(2)\ndef test_it(): pass"
 @pytest.mark.parametrize(
     ("machine", "flags", "status", "words"),
     [
-        (backends.Gpus(), ["--ranks-backend=nccl"], 4, "*nccl was asked for, but there is no usable GPU*"),
-        (backends.Gpus(problem="old driver"), ["--ranks-strict-gpu"], 4, "*torch cannot use: old driver*"),
+        (gpus.Gpus(), ["--ranks-backend=nccl"], 4, "*nccl was asked for, but there is no usable GPU*"),
+        (gpus.Gpus(problem="old driver"), ["--ranks-strict-gpu"], 4, "*torch cannot use: old driver*"),
         (
-            backends.Gpus(),
+            gpus.Gpus(),
             ["--ranks-strict-gpu"],
             0,
             "mesh-harness: gloo on the CPU, because no GPU is visible*",
         ),
-        (backends.Gpus(("0",)), [], 0, "*1 on gloo; for want of GPUs, 1 fell back and 0 were skipped"),
-        (backends.Gpus(("0",)), ["--ranks-backend=nccl"], 1, "*0 fell back and 1 were skipped"),
+        (gpus.Gpus(("0",)), [], 0, "*1 on gloo; for want of GPUs, 1 fell back and 0 were skipped"),
+        (gpus.Gpus(("0",)), ["--ranks-backend=nccl"], 1, "*0 fell back and 1 were skipped"),
         (
-            backends.Gpus(("0",)),
+            gpus.Gpus(("0",)),
             ["--ranks-backend=nccl"],
             1,
             "FAILED: nccl was asked for, but no multi-rank test used it",

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from harness.subjects import NAMES, Settings, composer_is_installed, make_subject
+from harness.subjects import SUBJECTS, Settings, composer_is_installed, make_subject
 from tests.support.known_faults import FAULTS
 
 _NO_COMPOSER = 'Composer is not installed: run `pip install ".[composer]"`, or `nox -s composer`'
@@ -42,9 +42,9 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "subject" in metafunc.fixturenames:
-        marks = {name: [pytest.mark.composer] * (name != "reference") for name in NAMES}
+        marks = {name: [pytest.mark.composer] * (name != "reference") for name in SUBJECTS}
         metafunc.parametrize(
-            "subject", [pytest.param(name, marks=marks[name]) for name in NAMES], indirect=True
+            "subject", [pytest.param(name, marks=marks[name]) for name in SUBJECTS], indirect=True
         )
 
 
@@ -64,9 +64,9 @@ def _fault_of(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    chosen = config.getoption("subject") or config.getini("ranks_subject") or NAMES
-    if unknown := sorted(set(chosen) - set(NAMES)):
-        raise pytest.UsageError(f"There is no subject {unknown[0]!r}. Choose from {', '.join(NAMES)}.")
+    chosen = config.getoption("subject") or config.getini("ranks_subject") or SUBJECTS
+    if unknown := sorted(set(chosen) - set(SUBJECTS)):
+        raise pytest.UsageError(f"There is no subject {unknown[0]!r}. Choose from {', '.join(SUBJECTS)}.")
 
     def exists(item):
         if item.get_closest_marker("full_matrix") and not config.getoption("full_matrix"):

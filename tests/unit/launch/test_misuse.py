@@ -3,13 +3,13 @@
 import pytest
 
 import harness
-from harness.launch import servers
-from harness.launch.output import Labeller
+from harness.launch.local import server_pool
+from harness.launch.local.output import Labeller
 
 
 @pytest.fixture(autouse=True)
 def no_servers(monkeypatch):
-    monkeypatch.setattr(servers, "for_ranks", lambda *_: pytest.fail("a server was asked for"))
+    monkeypatch.setattr(server_pool, "for_ranks", lambda *_: pytest.fail("a server was asked for"))
 
 
 @pytest.mark.parametrize(

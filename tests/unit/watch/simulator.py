@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
-from harness.watch.ledger import Ledger
+from harness.watch.judge.ledger import Ledger
 from harness.watch.records import Call, Doing, RankState, ThreadState
 
 

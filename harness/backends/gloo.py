@@ -1,0 +1,34 @@
+"""gloo on the CPU."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from harness.backends.protocol import Transport
+
+
+class Gloo:
+    name = label = "gloo"
+    transport = Transport("gloo", "cpu", queues=False, connects_lazily=False, matches_tags=True)
+
+    def describe(self) -> str:
+        return "gloo on the CPU"
+
+    def refuse(self, world_size: int, share_gpu: bool) -> None:
+        pass
+
+    def reserve(self, world_size: int) -> AbstractContextManager[list[dict[str, str]]]:
+        return nullcontext([{}] * world_size)
+
+    def make_world(self, store: Any, rank: int, world_size: int, device_id: bool) -> None:
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+
+    def drain(self) -> None:
+        pass
+
+    def abort(self) -> None:
+        pass
+
+    def flight_record(self) -> None:
+        pass

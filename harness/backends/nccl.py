@@ -1,0 +1,79 @@
+"""NCCL on real GPUs."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from harness.backends import gpus
+from harness.backends.protocol import Transport
+from harness.errors import BackendUnavailable, TooFewGpus
+
+# Flight Recorder's switch, under its present name and torch 2.7's.
+_RECORDING = {"TORCH_FR_BUFFER_SIZE": "2000", "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
+
+
+class Nccl:
+    name, label = "nccl", "NCCL"
+    transport = Transport("nccl", "cuda", queues=True, connects_lazily=True, matches_tags=False)
+
+    def describe(self) -> str:
+        found = gpus.find()
+        devices = f"devices {', '.join(found.usable)}; {found.versions}"
+        return f"NCCL on {len(found.usable)} x {found.model} ({devices})"
+
+    def refuse(self, world_size: int, share_gpu: bool) -> None:
+        found = gpus.find()
+        if not found.usable:
+            raise BackendUnavailable(
+                f"nccl was asked for, but there is no usable GPU: {found.problem or 'none is visible'}"
+            )
+        if world_size > len(found.usable) and not share_gpu:
+            raise TooFewGpus(f"needs {world_size} GPUs, and this machine has {len(found.usable)}")
+
+    @contextlib.contextmanager
+    def reserve(self, world_size: int) -> Iterator[list[dict[str, str]]]:
+        usable = gpus.find().usable
+        recording = {} if _RECORDING.keys() & os.environ.keys() else _RECORDING
+        with gpus.borrowed(usable, min(world_size, len(usable))) as held:
+            yield [recording | rank_environment(rank, world_size, held) for rank in range(world_size)]
+
+    def make_world(self, store: Any, rank: int, world_size: int, device_id: bool) -> None:
+        import torch
+
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+        bound = device if device_id else None
+        torch.distributed.init_process_group(
+            "cuda:nccl,cpu:gloo", store=store, rank=rank, world_size=world_size, device_id=bound
+        )
+
+    def drain(self) -> None:
+        import torch
+
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+
+    def abort(self) -> None:
+        import torch.distributed as dist
+
+        with contextlib.suppress(RuntimeError, AssertionError, ValueError):  # already gone
+            dist.distributed_c10d._abort_process_group()
+
+    def flight_record(self) -> dict[str, Any] | None:
+        from harness import compat
+
+        return compat.flight_recorder_dump()
+
+
+def rank_environment(rank: int, world_size: int, devices: Sequence[str]) -> dict[str, str]:
+    if len(devices) >= world_size:
+        return {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
+    # NCCL refuses two ranks of one host on one GPU, so ranks that share each pose as a node.
+    return {
+        "CUDA_VISIBLE_DEVICES": devices[rank % len(devices)],
+        "NCCL_HOSTID": f"mesh-harness-{rank}",
+        "LOCAL_RANK": "0",
+        "LOCAL_WORLD_SIZE": "1",
+        "GROUP_WORLD_SIZE": str(world_size),
+        **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), str(rank)),
+    }

@@ -1,0 +1,46 @@
+"""What a backend must say: where its ranks go, how a rank is set up, and what blocks when."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import torch.distributed as dist
+
+
+class Transport(NamedTuple):
+    """How one of torch's backends behaves. A group may have one for each kind of device."""
+
+    name: str
+    device: str
+    queues: bool  # a call returns once it is queued, and a wait holds the stream rather than the host
+    connects_lazily: bool  # the first use of a communicator blocks until its members arrive
+    matches_tags: bool
+
+
+class Backend(Protocol):
+    name: str
+    label: str  # for people
+    transport: Transport  # of the default group
+
+    def describe(self) -> str:
+        """For a header: the devices and their versions."""
+
+    def refuse(self, world_size: int, share_gpu: bool) -> None:
+        """Raise BackendUnavailable if it cannot run here at all, or WrongHardware if not on so many."""
+
+    def reserve(self, world_size: int) -> AbstractContextManager[list[dict[str, str]]]:
+        """Hold devices for a run of local ranks, and give what each rank adds to its environment."""
+
+    def make_world(self, store: dist.Store, rank: int, world_size: int, device_id: bool) -> None:
+        """On a rank: make the default group."""
+
+    def drain(self) -> None:
+        """On a rank: wait for the work that it has queued."""
+
+    def abort(self) -> None:
+        """On a rank, from another thread: break off the waits that closing the sockets does not end."""
+
+    def flight_record(self) -> dict[str, Any] | None:
+        """On a rank: the backend's own record of recent calls."""

@@ -1,0 +1,107 @@
+"""Drives a subject's loop: starts the ranks, builds the model, and hands it over with its batches."""
+
+import os
+from collections.abc import Iterable
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from harness.checks import structure
+from harness.checks.capture import Capture, Captured, model_tensors, pieces_of
+from harness.launch.api import run
+from harness.mesh import device
+from harness.plan import REPLICATE, SHARD, MeshPlan
+from harness.subjects import Checkpoint, Subject, Workload
+from harness.subjects.loop import data_parallel_size, part_of
+
+
+def launch(subject: Subject, plan: MeshPlan | None, body: Any, **options: Any) -> list[Any]:
+    __tracebackhide__ = True
+    preload = (*subject.preload, *(options.pop("preload", None) or ())) or None
+    return run(body, world_size=plan.world_size if plan else 1, preload=preload, **options)
+
+
+def refuse_misfit(plan: MeshPlan, workload: Workload) -> None:
+    parts = data_parallel_size(plan) * workload.microbatches
+    for index, batch in enumerate(workload.batches):
+        rows = {len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim}
+        if len(rows) != 1:
+            raise ValueError(
+                f"batches[{index}] must hold tensors that all have the same number of rows, "
+                f"but it has {sorted(rows) or 'none'}."
+            )
+        if (count := rows.pop()) % parts or not count:
+            raise ValueError(
+                f"batches[{index}] has {count} rows, which is not a positive multiple of {parts} "
+                f"({data_parallel_size(plan)} data-parallel ranks x {workload.microbatches} microbatches)."
+            )
+
+
+def on_device(batch: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device()), batch)
+
+
+def build(workload: Workload) -> torch.nn.Module:
+    if device().type == "cuda":  # bits are compared
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.manual_seed(dist.get_rank() if workload.seed is None else workload.seed)
+    model = workload.model()
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a function that returns a Module, but it gave {type(model).__name__}")
+    on_meta = any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers()))
+    return model if on_meta else model.to(device())
+
+
+class DrivenRun:
+    """One rank's side of a run, with a capture attached."""
+
+    def __init__(
+        self, subject: Subject, plan: MeshPlan, workload: Workload, checkpoint: Checkpoint | None = None
+    ) -> None:
+        model = build(workload)
+        if checkpoint:
+            _scramble(model)
+        built, ties = pieces_of(model_tensors(model)), structure.ties_of(model)
+        run = self.run = subject.start(plan, workload, model, checkpoint)
+        # A wrapper such as DDP adds a prefix to the names.
+        model = model if any(module is model for module in run.model.modules()) else run.model
+        position = dict(zip(plan.names, plan.coordinate(dist.get_rank()), strict=True))
+        index = position.get(REPLICATE, 0) * (plan.degree(SHARD) or 1) + position[SHARD]
+        self._batches = [
+            on_device(part_of(batch, index, data_parallel_size(plan))) for batch in workload.batches
+        ]
+        sharded = run.model if structure.fsdp1_units(run.model) else model
+        _fail_together(
+            chain(
+                structure.placement_problems(sharded, plan, workload.unsharded),
+                structure.tie_problems(ties, model),
+                structure.optimizer_problems(run.model, run.optimizer),
+            )
+        )
+        self._capture = Capture(run, model, built, clips=workload.max_grad_norm is not None)
+        self.captured = self._capture.captured
+
+    def train(self, until: int | None = None) -> Captured:
+        self.run.train(self._batches, len(self._batches) if until is None else until, self._capture)
+        return self.captured
+
+
+@torch.no_grad()
+def _scramble(model: torch.nn.Module) -> None:
+    """Move whatever a checkpoint should hold, so that a load that skips something cannot be right by luck."""
+    generator = torch.Generator().manual_seed(1)
+    saved = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
+    for tensor in saved.values():
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and not tensor.is_meta:
+            tensor.data = tensor + torch.rand(tensor.shape, generator=generator).add(1).div(4).to(tensor)
+
+
+def _fail_together(problems: Iterable[str]) -> None:
+    found: list[str | None] = [None] * dist.get_world_size()
+    dist.all_gather_object(found, next(iter(problems), None))
+    if any(found):
+        raise AssertionError(next(filter(None, found)))

@@ -1,0 +1,82 @@
+"""Which frames are the user's, and how a place is written."""
+
+import functools
+import linecache
+import os
+import sysconfig
+from enum import Enum, auto
+from importlib.util import find_spec
+from pathlib import Path
+from types import FrameType
+
+Frame = tuple[str, int, str]  # file, line, function
+Site = tuple[Frame, ...]  # innermost first
+
+_MOST_FRAMES = 12
+_HARNESS = Path(__file__).parent
+_START_OF_A_RANK = str(_HARNESS / "launch" / "local" / "child.py")
+_STDLIB = Path(sysconfig.get_path("stdlib"))
+_TORCH = find_spec("torch")  # which may be a source checkout, outside site-packages
+_PROGRAMS = ("checks", "subjects", "composer", "mesh.py")  # our parts that run as a user's code does
+_PLUMBING = {"_pytest", "pytest", "pluggy", "hypothesis", "xdist", "execnet"}
+
+
+class Origin(Enum):
+    USER = auto()
+    LIBRARY = auto()
+    PLUMBING = auto()  # torch, pytest and our own machinery
+    STDLIB = auto()
+
+
+@functools.cache
+def origin(file: str) -> Origin:
+    path = Path(file)
+    if path.is_relative_to(_HARNESS):
+        return Origin.LIBRARY if path.relative_to(_HARNESS).parts[0] in _PROGRAMS else Origin.PLUMBING
+    if _TORCH and _TORCH.origin and path.is_relative_to(Path(_TORCH.origin).parent):
+        return Origin.PLUMBING
+    for folder, package in zip(path.parts, path.parts[1:], strict=False):
+        if folder in ("site-packages", "dist-packages"):
+            return Origin.PLUMBING if package in _PLUMBING else Origin.LIBRARY
+    if path.is_relative_to(_STDLIB) or file.startswith("<frozen"):
+        return Origin.STDLIB
+    return Origin.PLUMBING if path.parts[-2:] == ("bin", "pytest") else Origin.USER
+
+
+def site_of(innermost: FrameType | None) -> Site:
+    """The user's frames of a stack; failing that a library's; failing that any."""
+    return (
+        _frames_from(innermost, Origin.USER)
+        or _frames_from(innermost, Origin.LIBRARY)
+        or _frames_from(innermost)
+    )
+
+
+def _frames_from(frame: FrameType | None, wanted: Origin | None = None) -> Site:
+    found: list[Frame] = []
+    # Below the start of a rank lies the fork server's stack.
+    while frame is not None and (file := frame.f_code.co_filename) != _START_OF_A_RANK:
+        if origin(file) is wanted or wanted is None:
+            found.append((file, frame.f_lineno or 0, frame.f_code.co_name))
+            if len(found) == _MOST_FRAMES:
+                break
+        frame = frame.f_back
+    return tuple(found)
+
+
+def place(site: Site) -> str:
+    """`train.py:52`, for the innermost frame."""
+    if not site:
+        return "an unknown line"
+    file, line, _ = site[0]
+    return f"{file.removeprefix(f'{Path.cwd()}{os.sep}')}:{line}"
+
+
+def show_site(site: Site) -> list[str]:
+    """A line for each frame, with its source."""
+    places = [f"{place((frame,))} in {frame[2]}" for frame in site]
+    width = max(map(len, places), default=0)
+    return [
+        f"{where:<{width}}    {linecache.getline(file, line).strip()}".rstrip()
+        for where, (file, line, _) in zip(places, site, strict=True)
+    ]

@@ -1,0 +1,139 @@
+"""The interceptors, in order, and what they are told. A bug in one never reaches the user's call."""
+
+import logging
+import signal
+import traceback
+from collections.abc import Callable, Collection
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from harness.backends.protocol import Transport
+from harness.calls import POINT_TO_POINT
+from harness.frames import Site
+from harness.intercept.groups import Group
+from harness.intercept.signatures import Signature
+
+_log = logging.getLogger(__name__)
+
+FAILED = object()
+After = Callable[[Any], None] | None  # given the result, or FAILED
+
+
+class Use(NamedTuple):
+    """A call that is about to reach its backend."""
+
+    group: Group
+    signature: Signature
+    site: Site
+    transport: Transport
+    cold: bool  # no collective has used the group on that transport
+    timeout: float | None
+    peer: int | None = None  # of a send or recv, by global rank; None for a recv from any rank
+    tag: int = 0
+    batched: bool = False  # part of `batch_isend_irecv`
+
+    @property
+    def is_pair(self) -> bool:
+        """A lazy transport gives such a call a communicator of two ranks, apart from its group's."""
+        return self.signature.op in POINT_TO_POINT and not self.batched
+
+
+class Creation(NamedTuple):
+    """A group of which this rank is a member is about to be made."""
+
+    key: str
+    members: tuple[int, ...]
+    label: str
+    site: Site
+    timeout: float | None
+    world: tuple[int, int]
+
+
+class Order(IntEnum):
+    """Earlier ones go first, and see the result last."""
+
+    OBSERVE = auto()
+    DELAY = auto()
+    CONNECT = auto()
+    RECORD = auto()
+    REWRITE = auto()
+
+
+class Refusal(Exception):
+    """How an interceptor fails the user's call on purpose. The call raises `args[0]`."""
+
+
+class Interceptor:
+    """Override any of the four hooks. Each runs before the real thing, and may return what to run after."""
+
+    order = Order.OBSERVE
+    ops: Collection[str] | None = None  # if it needs only these c10d ops, nothing else is tapped for it
+
+    def call(self, use: Use, arguments: dict[str, Any]) -> After:
+        """It may change the op's `arguments`."""
+
+    def wait(self, work: dist.Work, timeout: float | None) -> After: ...
+
+    def create(self, creation: Creation) -> After: ...
+
+    def connect(self, use: Use, members: tuple[int, ...]) -> After:
+        """The lazy-group model holds this call until those members arrive."""
+
+    def broke(self, error: Exception) -> None:
+        """A hook raised, and this has been switched off. See to it that nothing passes on its word."""
+
+
+interceptors: tuple[Interceptor, ...] = ()
+on_broken: list[Callable[[Interceptor, Exception], None]] = []
+_hooks: dict[str, list[Any]] = {"call": [], "wait": [], "create": [], "connect": []}
+
+
+def add(interceptor: Interceptor) -> None:
+    _arrange(sorted([*interceptors, interceptor], key=lambda each: each.order))
+
+
+def remove(interceptor: Interceptor) -> None:
+    _arrange([each for each in interceptors if each is not interceptor])
+
+
+def _arrange(ordered: list[Interceptor]) -> None:
+    global interceptors
+    interceptors = tuple(ordered)
+    for name in _hooks:
+        own = [each for each in ordered if getattr(type(each), name) is not getattr(Interceptor, name)]
+        _hooks[name] = [getattr(each, name) for each in own]
+
+
+def around(name: str, told: tuple[Any, ...], real: Callable[[], Any]) -> Any:
+    """Call `real` inside every interceptor's hook of that name."""
+    pending, result = [], FAILED
+    try:
+        for hook in _hooks[name]:
+            try:
+                if after := hook(*told):
+                    pending.append((hook, after))
+            except Exception as error:
+                _contain(hook.__self__, error)
+        result = real()
+        return result
+    finally:
+        for hook, after in reversed(pending):
+            try:
+                after(result)
+            except Exception as error:
+                _contain(hook.__self__, error)
+
+
+def _contain(interceptor: Interceptor, error: Exception) -> None:
+    if isinstance(error, Refusal):
+        raise error.args[0] from None
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    if any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__)):
+        raise error  # the program's own, which only happened to land here
+    remove(interceptor)
+    _log.error("%s failed, and is switched off: %r", type(interceptor).__name__, error)
+    interceptor.broke(error)
+    for tell in on_broken:
+        tell(interceptor, error)

@@ -1,0 +1,132 @@
+"""Intercepts every collective, wait and group creation in this process, whoever makes it.
+
+Collectives are caught in the dispatcher, because DTensor and DDP's reducer never pass through
+`torch.distributed`'s Python functions. What is tapped stays so for the life of the process.
+"""
+
+import inspect
+import sys
+from datetime import timedelta
+from functools import cache, wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from harness import compat
+from harness.calls import POINT_TO_POINT
+from harness.frames import site_of
+from harness.intercept import chain, groups
+from harness.intercept.chain import Creation, Interceptor, Use
+from harness.intercept.signatures import OPS, Signature, signature
+
+_expose_reduce_ops = cache(compat.expose_reduce_ops)  # a library's kernels last as long as it does
+
+
+def add(interceptor: Interceptor) -> None:
+    if interceptor.ops is None:
+        install()
+    for name in interceptor.ops or ():
+        _tap_op(name)
+    chain.add(interceptor)
+
+
+@cache
+def install() -> None:
+    for name in OPS:
+        _tap_op(name)
+    _tap_waits()
+    _tap_creation()
+    groups.name_world_after_mesh_axes()
+    groups.note_earlier_use()
+
+
+def work_in(result: Any) -> dist.Work | None:
+    """The Work in what a c10d op returned. A blocking call that is only queued may have none."""
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+
+
+@cache
+def _tap_op(name: str) -> torch.library.Library:
+    op = getattr(torch.ops.c10d, name).default
+    names = [argument.name for argument in op._schema.arguments]
+    redispatch, below, unbox = compat.redispatcher(op), compat.BELOW_BACKEND_SELECT, dist.ProcessGroup.unbox
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        arguments = dict(zip(names, args, strict=False))
+        group = groups.group_of(unbox(arguments["process_group"]))
+        made = signature(name, arguments, group.members) if group and not group.is_fake else None
+        if group is None or made is None or made.device == "meta":
+            return redispatch(keys & below, *args)
+        use = _describe(group, made, arguments)
+        result = chain.around("call", (use, arguments), lambda: redispatch(keys & below, *arguments.values()))
+        if use.cold and not use.is_pair:
+            group.warm.add(use.transport)
+        return result
+
+    _expose_reduce_ops()
+    library = torch.library.Library("c10d", "IMPL")
+    library.impl(name, compat.uncompiled(kernel), "BackendSelect", with_keyset=True)
+    return library
+
+
+def _describe(group: groups.Group, made: Signature, arguments: dict[str, Any]) -> Use:
+    transport = group.transport(made.device)
+    milliseconds = arguments.get("timeout", -1)
+    timeout = milliseconds / 1000 if milliseconds > 0 else None
+    use = Use(group, made, site_of(sys._getframe(2)), transport, transport not in group.warm, timeout)
+    if made.op not in POINT_TO_POINT:
+        return use
+    peer = arguments.get("dst", arguments.get("src"))
+    return use._replace(
+        peer=group.members[peer] if peer is not None and 0 <= peer < len(group.members) else peer,
+        tag=arguments.get("tag", 0) if transport.matches_tags else 0,
+        batched=_called_from("batch_isend_irecv"),
+    )
+
+
+def _called_from(function: str) -> bool:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _seconds(timeout: timedelta | float | None) -> float | None:
+    return (timeout.total_seconds() if isinstance(timeout, timedelta) else timeout) or None
+
+
+def _tap_waits() -> None:
+    real = dist.Work.wait
+
+    def wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
+        timeout = _seconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else None
+        return chain.around("wait", (work, timeout), lambda: real(work, *args, **kwargs))
+
+    dist.Work.wait = compat.uncompiled(wait)  # type: ignore[method-assign]
+
+
+def _tap_creation() -> None:
+    # The world, new_group and every mesh axis are all made through this one function.
+    real = dist.distributed_c10d._new_process_group_helper
+    parameters = inspect.signature(real)
+
+    @wraps(real)
+    def create(*args: Any, **kwargs: Any) -> Any:
+        given = parameters.bind(*args, **kwargs).arguments
+        is_world = not given["global_ranks_in_group"]
+        key = groups.key_for_new(given["group_name"], is_world)
+        if "fake" in str(given["backend"]) or given["group_rank"] is None:
+            return real(*args, **kwargs)
+        creation = Creation(
+            key,
+            members=tuple(given["global_ranks_in_group"] or range(given["group_size"])),
+            label=groups.label(given.get("group_desc")),
+            site=site_of(sys._getframe()),
+            timeout=_seconds(given.get("timeout")),
+            world=(given["group_rank"], given["group_size"]) if is_world else groups.this_world(),
+        )
+        return chain.around("create", (creation,), lambda: real(*args, **kwargs))
+
+    dist.distributed_c10d._new_process_group_helper = create

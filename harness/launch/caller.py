@@ -1,0 +1,53 @@
+"""Whoever asks for runs, and the launcher that serves them."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from harness.backends.choice import Placement
+from harness.launch.options import Options
+from harness.launch.outcome import RunOutcome
+
+
+class Launcher(Protocol):
+    def place(self, options: Options) -> Placement:
+        """Choose the backend, or raise if there can be no such run."""
+
+    def launch(self, body: Callable[[], Any], options: Options, backend: str, caller: "Caller") -> RunOutcome:
+        """Call the body on every rank, and give what `supervisor.supervise` makes of their messages."""
+
+
+class Caller:
+    """A plain program. The pytest plugin has one of its own for each test."""
+
+    launcher: Launcher | None = None  # the local one
+
+    def options(self) -> Options:
+        return Options()
+
+    def placed(self, placement: Placement) -> None:
+        """A run is about to start there."""
+
+    def announce(self, text: str, urgent: bool = False) -> None:
+        """News that must not wait for the run's end. What is urgent must not be captured either."""
+        print(text, file=sys.stderr, flush=True)
+
+    def finished(self, outcome: RunOutcome) -> None:
+        pass
+
+
+_callers = [Caller()]  # not a ContextVar, because a test's threads make runs too
+
+
+def current() -> Caller:
+    return _callers[-1]
+
+
+@contextlib.contextmanager
+def calling(caller: Caller) -> Iterator[None]:
+    _callers.append(caller)
+    try:
+        yield
+    finally:
+        _callers.remove(caller)

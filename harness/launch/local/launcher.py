@@ -1,0 +1,63 @@
+"""The launcher that forks fresh ranks for each run."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from harness import backends
+from harness.backends import choice
+from harness.launch import limits, pickling
+from harness.launch.caller import Caller
+from harness.launch.local import rank_coverage, server_pool, sources
+from harness.launch.local.processes import LocalRanks, ServerDied
+from harness.launch.messages import Job, Source
+from harness.launch.options import Options
+from harness.launch.outcome import RunOutcome
+from harness.launch.supervisor import supervise
+
+# Slow to import and known to fork well, so they are preloaded whenever the caller uses them.
+_WORTH_PRELOADING = ("pytest", "hypothesis", "composer")
+
+
+class LocalLauncher:
+    def __init__(self, makes_world: bool = True) -> None:
+        self._makes_world = makes_world
+
+    def place(self, options: Options) -> choice.Placement:
+        limits.refuse_too_many(options.world_size, options.start_method)
+        if options.debug_rank is not None and options.debug_rank >= options.world_size:
+            raise ValueError(
+                f"there is no rank {options.debug_rank} to debug in a world of {options.world_size}"
+            )
+        return choice.place(options.backend, options.world_size, options.share_gpu)
+
+    def launch(self, body: Callable[[], Any], options: Options, backend: str, caller: Caller) -> RunOutcome:
+        __tracebackhide__ = True
+        job = Job(options, backend, *self.pack(body), rank_coverage.settings(), self._makes_world)
+
+        def attempt() -> RunOutcome:
+            __tracebackhide__ = True
+            with contextlib.closing(LocalRanks()) as ranks:
+                ranks.start(self.server(options, caller), job, environments)
+                return supervise(ranks, options, backend, caller)
+
+        with backends.named(backend).reserve(options.world_size) as environments:
+            try:
+                return attempt()
+            except ServerDied as error:
+                if not error.before_any_fork:
+                    raise
+                return attempt()  # it was already dying when we chose it
+
+    def pack(self, body: Callable[[], Any]) -> tuple[bytes, dict[str, Source]]:
+        pickled, mentioned = pickling.dumps_body(body)
+        return pickled, sources.describe(mentioned)
+
+    def server(self, options: Options, caller: Caller) -> server_pool.Server:
+        return server_pool.for_ranks(options.start_method, preloads(options))
+
+
+def preloads(options: Options) -> tuple[str, ...]:
+    in_use = [name for name in _WORTH_PRELOADING if sys.modules.get(name)]
+    return (*in_use, *options.preload, *["harness.intercept.preinstall"] * options.watch)

@@ -1,0 +1,134 @@
+"""The harness's presence on a rank: it sets the watch up, runs the body and says how it stands."""
+
+import functools
+import os
+import pickle
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from harness import backends, clock
+from harness.intercept import chain, tap
+from harness.intercept.average import mend_old_gloo
+from harness.intercept.delays import Delays
+from harness.intercept.lazy import LazyGroups
+from harness.launch import pickling
+from harness.launch.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest
+from harness.launch.options import Options
+from harness.watch.rank.gate import Gate
+from harness.watch.rank.recorder import Recorder
+from harness.watch.rank.threads import Examiner
+
+current: "Agent | None" = None
+
+
+class Agent:
+    def __init__(
+        self, rank: int, options: Options, backend: str, send: Callable[[object], None], gate: Gate
+    ) -> None:
+        global current
+        current = self
+        self.rank, self.options, self.backend, self._send = rank, options, backends.named(backend), send
+        self._pid = os.getpid()
+        self._ended: str | None = None
+        self._failed: str | None = None
+        self._finished = False
+        self.last_failure = ""
+        self._world: weakref.ref[dist.ProcessGroup] | None = None
+        recorder = (
+            Recorder((rank, options.world_size), send, gate, bool(options.trace)) if options.watch else None
+        )
+        self._examiner = Examiner(rank, recorder)
+        self._interceptors = [
+            recorder,
+            Delays(options.schedule, rank) if options.schedule is not None else None,
+            LazyGroups(options.device_id) if options.lazy_groups else None,
+        ]
+        chain.on_broken[:] = [self._report_bug]
+        mend_old_gloo()
+        for interceptor in filter(None, self._interceptors):
+            tap.add(interceptor)
+
+    def withdraw(self) -> None:
+        for interceptor in filter(None, self._interceptors):
+            chain.remove(interceptor)
+
+    def _report_bug(self, part: object, error: Exception) -> None:
+        headline = (
+            f"The harness's {type(part).__name__} failed on rank {self.rank}, so this run proves nothing."
+        )
+        self._send(Broke(f"{headline}\n\n{''.join(traceback.format_exception(error))}"))
+
+    def make_world(self, store: dist.Store) -> None:
+        self.backend.make_world(store, self.rank, self.options.world_size, self.options.device_id)
+        self._world = weakref.ref(dist.distributed_c10d._get_default_group())
+        _yield_to_the_programs_own_world()
+
+    def owns_world(self) -> bool:
+        return self._world is not None and dist.is_initialized() and dist.group.WORLD is self._world()
+
+    def answer(self, request: StateRequest) -> None:
+        if request.flight_recorder and (dump := self.backend.flight_record()):
+            self._send(FlightRecord(dump))
+        self._send(self._examiner.state(self._ended, self._finished))
+
+    def fail(self, failure: Failed) -> None:
+        self._failed = failure.excused.value if failure.excused else "failed"
+        self.last_failure = failure.summary
+        self._send(failure)
+
+    def run(self, body: Callable[[], Any], wind_down: Callable[[], None] = lambda: None) -> bytes | None:
+        """Call the body, report any failure, and give its pickled value."""
+        try:
+            try:
+                value = body()
+            finally:
+                if os.getpid() != self._pid:  # the body forked, and the child must not speak for the rank
+                    os._exit(0)
+            self._ended = self._failed or "returned"
+            wind_down()
+            self.backend.drain()
+            return self._pickled(value)
+        except (SystemExit, KeyboardInterrupt) as error:  # raising these again would end the caller
+            frames = pickling.failure_of(error).text.splitlines()
+            self._send(Died(clock.now(), f"raised {error!r} before it finished", frames))
+        except BaseException as error:
+            self.fail(pickling.failure_of(error))
+            self._ended = self._failed
+            self.post_mortem(error)
+        return None
+
+    def post_mortem(self, error: BaseException) -> None:
+        if self.rank == self.options.debug_rank:
+            import pdb
+
+            pdb.post_mortem(error.__traceback__)
+
+    def finish(self, value: bytes | None) -> None:
+        self._ended, self._finished = self._ended or "failed", True
+        self._send(Done(value))
+
+    def _pickled(self, value: object) -> bytes:
+        try:
+            return pickling.dumps(value)
+        except Exception as error:
+            raise pickle.PicklingError(
+                f"the result of rank {self.rank}, a {type(value).__name__}, cannot be pickled: {error}"
+            ) from None
+
+
+@functools.cache
+def _yield_to_the_programs_own_world() -> None:
+    """A fixture or function that calls init_process_group gets its wish, in place of our group."""
+    real = dist.init_process_group
+
+    @functools.wraps(real)
+    def init_process_group(*args: Any, **kwargs: Any) -> None:
+        if current and current.owns_world():
+            dist.destroy_process_group()
+        real(*args, **kwargs)
+
+    dist.init_process_group = init_process_group

@@ -1,0 +1,166 @@
+"""Follows a run's messages until its outcome is known. It cares not where the ranks are."""
+
+import contextlib
+import logging
+import math
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+from harness import backends, clock
+from harness.backends import flight_recorder
+from harness.errors import Mismatch, RunError, RunTimeout
+from harness.launch.caller import Caller
+from harness.launch.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest
+from harness.launch.options import Options
+from harness.launch.outcome import RunOutcome
+from harness.watch import report
+from harness.watch.records import RankState, Span, call_of
+from harness.watch.trace import Trace
+from harness.watch.watcher import Watcher
+from harness.wording import rank_table
+
+_log = logging.getLogger(__name__)
+
+# Seconds after the first sign of trouble.
+_LET_OTHERS_FAIL = 0.3  # then finished ranks are ended, so that those waiting for them can clean up
+_LET_MEMBERS_ARRIVE = 0.5  # at a mismatch, so that the report has every side
+_GIVE_UP = 0.9
+_ANSWER_WITHIN = 0.5
+
+
+class Ranks(Protocol):
+    """A launcher's link to the ranks of one run."""
+
+    def poll(self, seconds: float) -> list[tuple[int, Any]]: ...
+    def ask(self, request: StateRequest) -> None: ...
+    def release(self, ranks: Iterable[int]) -> None: ...
+    def stacks(self, ranks: Iterable[int]) -> dict[int, list[str]]: ...
+    def lost(self) -> list[int]: ...
+
+
+def supervise(ranks: Ranks, options: Options, backend: str, caller: Caller) -> RunOutcome:
+    with contextlib.ExitStack() as files:
+        trace = Trace(Path(options.trace), options.world_size) if options.trace else None
+        if trace:
+            files.callback(trace.close)
+        supervisor = _Supervisor(ranks, options, backend, caller, trace)
+        try:
+            return supervisor.follow()
+        except BaseException as interruption:
+            if not isinstance(interruption, RunError | OSError):  # Ctrl-C, or pytest-timeout
+                caller.announce(f"Interrupted. The ranks were here:\n\n{supervisor.whereabouts()}")
+            raise
+
+
+class _Supervisor:
+    def __init__(
+        self, ranks: Ranks, options: Options, backend: str, caller: Caller, trace: Trace | None
+    ) -> None:
+        self._ranks, self._options, self._backend, self._trace = (
+            ranks,
+            options,
+            backends.named(backend),
+            trace,
+        )
+        self._size = options.world_size
+        self._debugging = options.debug_rank is not None
+        suspect = (lambda _: None) if self._debugging else partial(caller.announce, urgent=True)
+        self._watcher = Watcher(self._size, lambda: ranks.ask(StateRequest()), suspect)
+        self._ledger = self._watcher.ledger
+        self._outcome = RunOutcome(self._size)
+        self._over: set[int] = set()  # done or dead
+        self._flight_records: dict[int, dict[str, Any]] = {}
+        self._debug = _log.isEnabledFor(logging.DEBUG)
+
+    def follow(self) -> RunOutcome:
+        outcome = self._outcome
+        deadline = clock.monotonic() + self._options.deadline
+        trouble_since = math.inf
+        while True:
+            self._listen(0.03)
+            now = clock.monotonic()
+            if outcome.broken:
+                break
+            if outcome.has_failed() or self._ledger.mismatch:
+                trouble_since = min(trouble_since, now)
+                if self._has_seen_enough(now - trouble_since):
+                    break
+            elif len(self._over) == self._size and (not self._ledger.open or self._watcher.nothing_abandoned):
+                break
+            if verdict := self._watcher.tick(now):
+                outcome.verdict = type(verdict)(f"{verdict}{self._flight_recorder()}")
+                break
+            if now > deadline:
+                headline = f"RunTimeout: the run did not finish within {self._options.timeout:g} s."
+                outcome.verdict = RunTimeout(f"{headline}\n\n{self.whereabouts()}{self._flight_recorder()}")
+                break
+        if meeting := self._ledger.mismatch:
+            states = self._ask_everyone()
+            outcome.verdict = Mismatch(report.mismatch(self._ledger, meeting, states))
+            outcome.mismatch_time = sorted(call.time for call in meeting.values())[1]
+        outcome.in_step = len(self._over) == self._size and not self._ledger.open
+        for rank in set() if outcome.in_step else set(self._ranks.lost()) - outcome.own_failures():
+            outcome.failures[rank] = Died(clock.now(), "went silent: its process or node is lost", [])
+        return outcome
+
+    def _has_seen_enough(self, waited: float) -> bool:
+        if len(self._over) == self._size:
+            return True
+        if self._debugging and self._options.debug_rank in self._outcome.failures.keys() - self._over:
+            return False  # it is at a post-mortem prompt
+        if (meeting := self._ledger.mismatch) and not self._outcome.has_failed():
+            members = {member for call in meeting.values() for member in call.members}
+            return members <= meeting.keys() or waited > _LET_MEMBERS_ARRIVE
+        if len(self._over | self._outcome.own_failures()) == self._size and not meeting:
+            return False  # nobody is kept waiting, so let their teardowns take their time
+        if waited > _LET_OTHERS_FAIL:
+            self._ranks.release(self._over)
+        return waited > _GIVE_UP
+
+    def _listen(self, seconds: float) -> None:
+        for rank, message in self._ranks.poll(seconds):
+            if self._debug:
+                _log.debug("rank %d: %.300r", rank, message)
+            if type(message) is tuple:
+                self._ledger.add(call_of(message))
+                continue
+            match message:
+                case Span() if self._trace:
+                    self._trace.add(rank, message)
+                case RankState():
+                    self._watcher.states[rank] = message
+                case FlightRecord():
+                    self._flight_records[rank] = message.dump
+                case Broke():
+                    self._outcome.broken = RunError(message.report)
+                case Failed():
+                    self._outcome.add(rank, message)
+                case Died():
+                    self._outcome.add(rank, message)
+                    self._over.add(rank)
+                case Done():
+                    self._outcome.values[rank] = message.value
+                    self._over.add(rank)
+
+    def _ask_everyone(self, flight_recorder: bool = False) -> dict[int, RankState]:
+        states = self._watcher.states = {}
+        self._ranks.ask(StateRequest(flight_recorder))
+        deadline = clock.monotonic() + _ANSWER_WITHIN * (4 if flight_recorder else 1)
+        while len(states) < self._size and clock.monotonic() < deadline:
+            self._listen(0.03)
+        return states
+
+    def whereabouts(self) -> str:
+        states = self._ask_everyone()
+        stacks = self._ranks.stacks(rank for rank in range(self._size) if rank not in states)
+        picture = report.picture(self._ledger, states, self._size)
+        dumped = rank_table({rank: stack for rank, stack in stacks.items() if stack})
+        return f"{picture}\n\nStacks of those that gave no answer:\n\n{dumped}" if dumped else picture
+
+    def _flight_recorder(self) -> str:
+        if not self._backend.transport.queues:
+            return ""
+        self._ask_everyone(flight_recorder=True)
+        return flight_recorder.attach(self._flight_records)

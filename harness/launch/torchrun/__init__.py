@@ -1,0 +1,1 @@
+"""Ranks that torchrun launched. `launcher` is the way in."""

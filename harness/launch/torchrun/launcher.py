@@ -1,0 +1,54 @@
+"""The launcher whose ranks are already there. Every rank makes the same calls of it."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from harness.backends import choice
+from harness.errors import RunError, WrongHardware
+from harness.launch.caller import Caller
+from harness.launch.options import Options
+from harness.launch.outcome import RunOutcome
+from harness.launch.torchrun.cluster import Cluster
+from harness.launch.torchrun.rounds import Round
+from harness.mesh import device
+from harness.wording import name_ranks
+
+
+class TorchrunLauncher:
+    """A `last` run closes a test. Its body makes the default group, if it wants one, through `round`."""
+
+    def __init__(self, cluster: Cluster, last: bool = False) -> None:
+        self._cluster, self._last = cluster, last
+        self.round: Round | None = None
+
+    def place(self, options: Options) -> choice.Placement:
+        if options.world_size != self._cluster.size:
+            raise WrongHardware(
+                f"needs {options.world_size} ranks, and torchrun launched {self._cluster.size}"
+            )
+        if dist.is_initialized() and device().type == "cpu":  # such as the suite's own group
+            return choice.Placement("gloo")
+        return choice.place(self._cluster.requested, int(os.environ["LOCAL_WORLD_SIZE"]))
+
+    def launch(self, body: Callable[[], Any], options: Options, backend: str, caller: Caller) -> RunOutcome:
+        __tracebackhide__ = True
+        if self._cluster.must_stop:
+            raise RunError(f"No further run is possible: {self._cluster.must_stop}.")
+        # Keep the rounds in step, even if the test has failed on some ranks before a call of `ranks.run`.
+        while len(set(closing := self._cluster.gather(self._last, options.timeout))) > 1:
+            if not self._last:
+                left = [rank for rank, closes in enumerate(closing) if closes]
+                raise RunError(f"{name_ranks(left)} left the test before this call of ranks.run")
+        playing = self.round = Round(self._cluster, options, backend, caller)
+
+        def in_a_world() -> Any:
+            playing.ensure_world()
+            return body()
+
+        try:
+            return playing.play(body if self._last else in_a_world)
+        finally:
+            self.round = None

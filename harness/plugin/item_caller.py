@@ -1,0 +1,84 @@
+"""One test as the caller of runs: it gives them their settings, and adds what they leave to its report."""
+
+import contextlib
+import itertools
+import os
+import re
+import shlex
+import zlib
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.backends.choice import Placement
+from harness.errors import WrongHardware
+from harness.launch.caller import Caller
+from harness.launch.options import FLAGGED, Options
+from harness.launch.outcome import RunOutcome
+from harness.plugin import marks, settings
+
+# Beside the backends' names in a report's `ranks_backends`, which xdist carries over.
+FELL_BACK, TOO_FEW_GPUS = "fallback", "skipped"
+
+
+class ItemCaller(Caller):
+    def __init__(self, item: pytest.Item) -> None:
+        self._item, self._config = item, item.config
+        self._runs = itertools.count(1)
+        self._verdict: str | None = None
+        self.backends: set[str] = set()
+
+    def _settings(self) -> Options:
+        return settings.options(self._config).but(schedule=marks.parameter(self._item, marks.SCHEDULE))
+
+    def options(self) -> Options:
+        options, run = self._settings(), next(self._runs)
+        return options.but(
+            **{
+                option.name: self._file(folder, f"-{run}{option.kind.per_run}")
+                for option in FLAGGED
+                if option.kind.per_run is not None and (folder := getattr(options, option.name))
+            }
+        )
+
+    def placed(self, placement: Placement) -> None:
+        if marks.lacks_nccl(self._item, placement.backend):
+            raise WrongHardware(marks.NEEDS_NCCL)
+        self.backends.add(FELL_BACK if placement.fell_back else placement.backend)
+
+    def announce(self, text: str, urgent: bool = False) -> None:
+        super().announce(text)
+        capture: Any = self._config.pluginmanager.getplugin("capturemanager")
+        if urgent and capture and capture.is_globally_capturing():
+            with capture.global_and_fixture_disabled(), contextlib.suppress(OSError):
+                super().announce(f"\n{text}")
+
+    def finished(self, outcome: RunOutcome) -> None:
+        self._verdict = str(outcome.verdict) if outcome.verdict else self._verdict
+
+    def sign(self, report: pytest.TestReport) -> None:
+        if self.backends and (report.when != "setup" or not report.passed):
+            vars(report)["ranks_backends"], self.backends = sorted(self.backends), set()
+            if report.failed:
+                self._explain(report)
+
+    def _explain(self, report: pytest.TestReport) -> None:
+        inside_file = self._item.nodeid.partition("::")[2]
+        test = f"{os.path.relpath(self._item.path, self._config.invocation_params.dir)}::{inside_file}"
+        again = f"Again: {shlex.join(['pytest', test, *settings.flags_for(self._settings())])}"
+        if hasattr(report.longrepr, "addsection"):
+            report.longrepr.addsection("mesh-harness", again)  # type: ignore[union-attr]
+        else:
+            report.longrepr = f"{report.longrepr}\n\n{again}"
+        if (folder := self._config.getoption("ranks_reports")) and self._verdict:
+            self._file(folder, ".txt").write_text(f"{self._verdict}\n\n{again}\n", encoding="utf-8")
+
+    def _file(self, folder: str, ending: str) -> Path:
+        path = self._config.invocation_params.dir / folder
+        path.mkdir(parents=True, exist_ok=True)
+        name = re.sub(r"[^\w.-]+", "_", self._item.name)[:100]
+        return path / f"{name}-{zlib.crc32(self._item.nodeid.encode()):08x}{ending}"
+
+
+CALLER = pytest.StashKey[ItemCaller]()

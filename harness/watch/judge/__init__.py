@@ -1,0 +1,1 @@
+"""Decides from the records alone, with no torch and no prose."""
