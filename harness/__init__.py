@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from harness.checks.api import assert_checkpoint_round_trips, assert_trains_like_one_process
     from harness.checks.simulate import simulate
-    from harness.errors import ColdGroup, Deadlock, Mismatch, RankDied, RunError, RunTimeout
+    from harness.errors import ColdGroup, Deadlock, Mismatch, RankDied, RunError, RunTimeout, StreamRace
     from harness.intercept.warm import expect_warm_groups
     from harness.launch.api import run
     from harness.mesh import build_mesh, device, warm_up
@@ -27,6 +27,7 @@ __all__ = [
     "RankDied",
     "RunError",
     "RunTimeout",
+    "StreamRace",
     "assert_checkpoint_round_trips",
     "assert_trains_like_one_process",
     "build_mesh",
@@ -42,7 +43,15 @@ __all__ = [
 _HOMES = {
     "harness.checks.api": ("assert_checkpoint_round_trips", "assert_trains_like_one_process"),
     "harness.checks.simulate": ("simulate",),
-    "harness.errors": ("ColdGroup", "Deadlock", "Mismatch", "RankDied", "RunError", "RunTimeout"),
+    "harness.errors": (
+        "ColdGroup",
+        "Deadlock",
+        "Mismatch",
+        "RankDied",
+        "RunError",
+        "RunTimeout",
+        "StreamRace",
+    ),
     "harness.launch.api": ("run",),
     "harness.mesh": ("build_mesh", "device", "warm_up"),
     "harness.intercept.warm": ("expect_warm_groups",),

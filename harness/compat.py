@@ -17,6 +17,8 @@ _asked = threading.local()
 # Only NCCL could be probed for this.
 EAGER_GROUPS_SERVE_PAIRS = bool(torch.__version__ >= "2.8")
 
+GLOO_GATHERS_ANY_ORDER = bool(torch.__version__ >= "2.8")
+
 # The dispatch keys that a BackendSelect kernel hands a call on to.
 BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 

@@ -1,5 +1,7 @@
 """What the harness finds. Misuse is a ValueError or a TypeError, never one of these."""
 
+from typing import NamedTuple
+
 
 class RunError(Exception):
     """A run failed for a reason other than a rank's own exception. `str(error)` is the whole report."""
@@ -19,6 +21,27 @@ class RankDied(RunError):
 
 class RunTimeout(RunError):
     """The deadline passed."""
+
+
+class StreamRace(RunError):
+    """Two accesses to the same bytes of a GPU, one of them a write, that no wait orders."""
+
+
+class TrainingFault(RunError):
+    """The audit found that an optimizer step is wrong."""
+
+
+class GpuWarning(UserWarning):
+    """Something that may go wrong on GPUs, but that is not proved wrong or is not the program's to mend."""
+
+
+class Finding(NamedTuple):
+    """What a rank has found. Equal ones from several ranks are reported once."""
+
+    kind: type[RunError] | type[Warning]
+    name: str
+    what: str
+    detail: str
 
 
 class ColdGroup(AssertionError):

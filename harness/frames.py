@@ -3,7 +3,9 @@
 import functools
 import linecache
 import os
+import sys
 import sysconfig
+import threading
 from enum import Enum, auto
 from importlib.util import find_spec
 from pathlib import Path
@@ -43,13 +45,19 @@ def origin(file: str) -> Origin:
     return Origin.PLUMBING if path.parts[-2:] == ("bin", "pytest") else Origin.USER
 
 
-def site_of(innermost: FrameType | None) -> Site:
+def site_of(innermost: FrameType | None, lender: FrameType | None = None) -> Site:
     """The user's frames of a stack; failing that a library's; failing that any."""
-    return (
-        _frames_from(innermost, Origin.USER)
-        or _frames_from(innermost, Origin.LIBRARY)
-        or _frames_from(innermost)
-    )
+    for wanted in Origin.USER, Origin.LIBRARY:
+        if found := _frames_from(innermost, wanted) + _frames_from(lender, wanted):
+            return found
+    return _frames_from(innermost)
+
+
+def caller_of_backward() -> FrameType | None:
+    """On a GPU, backward runs on a thread of autograd's, which has none of the user's frames."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]  # or the dict would be a cycle that holds the program's variables
+    return next((frame for frame in frames.values() if frame.f_code.co_name == "_engine_run_backward"), None)
 
 
 def _frames_from(frame: FrameType | None, wanted: Origin | None = None) -> Site:

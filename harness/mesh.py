@@ -1,11 +1,16 @@
 """A plan as a DeviceMesh, and the sync fix. Production code may use this: it needs only torch."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from harness.backends.choice import transport_of
 from harness.plan import MeshPlan, PlanError
+
+# NCCL connects each algorithm at its first use, and chooses one by the operation and its size.
+_SIZES_BY_ALGORITHM = 1, 1 << 14, 1 << 20
 
 
 def device() -> torch.device:
@@ -43,16 +48,27 @@ def warm_up(mesh: DeviceMesh) -> None:
     """
     if mesh.get_coordinate() is None:
         return
-    token = torch.zeros(1, device=mesh.device_type)
-    groups = mesh.get_all_groups()
+    # NCCL can deadlock if it connects one communicator while another's kernel is in flight.
+    synchronize = torch.get_device_module(mesh.device_type).synchronize
+    groups, on_gpu = mesh.get_all_groups(), mesh.device_type == "cuda"
+    synchronize()
     for group in groups:
-        dist.all_reduce(token, group=group)
-        # NCCL can deadlock if it makes one communicator while another's kernel is in flight.
-        torch.get_device_module(mesh.device_type).synchronize()
-    device_ids = [token.device.index] if token.is_cuda else None
+        dist.all_reduce(torch.zeros(1, device=mesh.device_type), group=group)
+        for size in _SIZES_BY_ALGORITHM if on_gpu else ():
+            _use_as_a_step_does(group, size)
+        synchronize()
+    device_ids = [torch.cuda.current_device()] if on_gpu else None
     # A barrier along each axis in turn holds a sub-mesh together without involving outsiders.
     for barrier_group in [None] if mesh.size() == dist.get_world_size() else groups:
         dist.barrier(group=barrier_group, device_ids=device_ids)
+
+
+def _use_as_a_step_does(group: Any, size: int) -> None:
+    whole = torch.zeros(max(size // group.size(), 1) * group.size(), device="cuda")
+    part = whole.new_zeros(len(whole) // group.size())
+    group._allgather_base(whole, part).wait()
+    group._reduce_scatter_base(part, whole).wait()
+    dist.all_reduce(whole, group=group)
 
 
 def _warm_up(mesh: DeviceMesh) -> None:

@@ -4,7 +4,11 @@ from pkgutil import resolve_name
 
 from harness.backends.protocol import Backend
 
-_BACKENDS = {"gloo": "harness.backends.gloo:Gloo", "nccl": "harness.backends.nccl:Nccl"}
+_BACKENDS = {
+    "gloo": "harness.backends.gloo:Gloo",
+    "nccl": "harness.backends.nccl:Nccl",
+    "emulated": "harness.backends.emulated:Emulated",
+}
 NAMES = tuple(_BACKENDS)
 
 

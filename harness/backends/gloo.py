@@ -8,6 +8,8 @@ from harness.backends.protocol import Transport
 
 class Gloo:
     name = label = "gloo"
+    caveat, carries_cpu_tensors = "", False
+    preload: tuple[str, ...] = ()
     transport = Transport("gloo", "cpu", queues=False, connects_lazily=False, matches_tags=True)
 
     def describe(self) -> str:
@@ -17,7 +19,13 @@ class Gloo:
         pass
 
     def reserve(self, world_size: int) -> AbstractContextManager[list[dict[str, str]]]:
-        return nullcontext([{}] * world_size)
+        return nullcontext([{"CUDA_VISIBLE_DEVICES": ""}] * world_size)  # or Composer would pick a GPU
+
+    def set_up(self, settings: object, tell: object) -> None:
+        pass
+
+    def peak_memory(self) -> None:
+        pass
 
     def make_world(self, store: Any, rank: int, world_size: int, device_id: bool) -> None:
         import torch.distributed as dist

@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from harness.backends import gpus
-from harness.backends.protocol import Transport
+from harness.backends.protocol import RankSettings, Transport
 from harness.errors import BackendUnavailable, TooFewGpus
 
 # Flight Recorder's switch, under its present name and torch 2.7's.
@@ -15,6 +15,8 @@ _RECORDING = {"TORCH_FR_BUFFER_SIZE": "2000", "TORCH_NCCL_TRACE_BUFFER_SIZE": "2
 
 class Nccl:
     name, label = "nccl", "NCCL"
+    caveat, carries_cpu_tensors = "", True
+    preload: tuple[str, ...] = ()
     transport = Transport("nccl", "cuda", queues=True, connects_lazily=True, matches_tags=False)
 
     def describe(self) -> str:
@@ -38,13 +40,26 @@ class Nccl:
         with gpus.borrowed(usable, min(world_size, len(usable))) as held:
             yield [recording | rank_environment(rank, world_size, held) for rank in range(world_size)]
 
+    def set_up(self, settings: RankSettings, tell: Callable[[Any], None]) -> None:
+        import torch
+
+        if settings.gpu_memory:
+            device = int(os.environ["LOCAL_RANK"])
+            share = settings.gpu_memory / torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
+
+    def peak_memory(self) -> int | None:
+        import torch
+
+        return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None
+
     def make_world(self, store: Any, rank: int, world_size: int, device_id: bool) -> None:
         import torch
 
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         bound = device if device_id else None
         torch.distributed.init_process_group(
-            "cuda:nccl,cpu:gloo", store=store, rank=rank, world_size=world_size, device_id=bound
+            "nccl", store=store, rank=rank, world_size=world_size, device_id=bound
         )
 
     def drain(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from harness import compat
 from harness.backends.protocol import Transport
 from harness.calls import POINT_TO_POINT
 from harness.frames import Site
@@ -30,6 +31,7 @@ class Use(NamedTuple):
     transport: Transport
     cold: bool  # no collective has used the group on that transport
     timeout: float | None
+    direct: bool  # made through torch.distributed's own functions, so its wait is in Python
     peer: int | None = None  # of a send or recv, by global rank; None for a recv from any rank
     tag: int = 0
     batched: bool = False  # part of `batch_isend_irecv`
@@ -37,7 +39,21 @@ class Use(NamedTuple):
     @property
     def is_pair(self) -> bool:
         """A lazy transport gives such a call a communicator of two ranks, apart from its group's."""
-        return self.signature.op in POINT_TO_POINT and not self.batched
+        shared = self.batched or (self.group.eager and compat.EAGER_GROUPS_SERVE_PAIRS)
+        return self.signature.op in POINT_TO_POINT and not shared
+
+    @property
+    def connects(self) -> tuple[int, ...] | None:
+        """Whom a lazy transport's first such call waits for."""
+        if self.signature.op not in POINT_TO_POINT:
+            return self.group.members
+        if self.is_pair:
+            return (
+                tuple(sorted({self.group.world[0], self.peer}))
+                if self.peer in self.group.members and self.peer is not None
+                else None
+            )
+        return None if self.group.eager else self.group.members
 
 
 class Creation(NamedTuple):
@@ -66,7 +82,7 @@ class Refusal(Exception):
 
 
 class Interceptor:
-    """Override any of the four hooks. Each runs before the real thing, and may return what to run after."""
+    """Override any of the hooks. Each runs before the real thing, and may return what to run after."""
 
     order = Order.OBSERVE
     ops: Collection[str] | None = None  # if it needs only these c10d ops, nothing else is tapped for it
@@ -75,6 +91,14 @@ class Interceptor:
         """It may change the op's `arguments`."""
 
     def wait(self, work: dist.Work, timeout: float | None) -> After: ...
+
+    def wait_for_future(self) -> After: ...
+
+    def wait_for_keys(self, keys: tuple[str, ...], timeout: float | None) -> After:
+        """In the job's own store."""
+
+    def coalesce(self, group: Group, starts: bool) -> After:
+        """A batch of calls starts, or ends and gives one Work for all."""
 
     def create(self, creation: Creation) -> After: ...
 
@@ -87,7 +111,9 @@ class Interceptor:
 
 interceptors: tuple[Interceptor, ...] = ()
 on_broken: list[Callable[[Interceptor, Exception], None]] = []
-_hooks: dict[str, list[Any]] = {"call": [], "wait": [], "create": [], "connect": []}
+_hooks: dict[str, list[Any]] = {
+    name: [] for name in ("call", "wait", "wait_for_future", "wait_for_keys", "coalesce", "create", "connect")
+}
 
 
 def add(interceptor: Interceptor) -> None:

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from harness.backends.choice import transport_of
 from harness.backends.protocol import Transport
+from harness.calls import group_label
 
 
 @dataclass(eq=False)
@@ -23,6 +24,8 @@ class Group:
     is_fake: bool
     world: tuple[int, int]  # this rank, and the size, in the world that the group belongs to
     handle: "weakref.ref[dist.ProcessGroup]"
+    eager: bool  # it was made with a device_id
+    coalescing: bool = False
     warm: set[Transport] = field(default_factory=set)  # those on which a collective has used it
 
     def transport(self, device: str = "cuda") -> Transport:
@@ -81,22 +84,14 @@ def group_of(handle: dist.ProcessGroup) -> Group | None:
     _known[handle] = Group(
         key=_key(handle.group_name),
         members=members,
-        label=label(handle.group_desc),
+        label=group_label(handle.group_desc),
         config=backends,
         is_fake="fake" in backends,
         world=this_world(),
         handle=weakref.ref(handle),
+        eager=handle.bound_device_id is not None,
     )
     return _known[handle]
-
-
-def label(description: str | None) -> str:
-    """DeviceMesh describes the group of an axis as `mesh_<axis>`."""
-    if description in (None, "", "undefined"):
-        return "group"
-    return (
-        "world" if description in ("default_pg", "mesh_default") else str(description).removeprefix("mesh_")
-    )
 
 
 def note_earlier_use() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from harness import compat
+from harness.calls import POINT_TO_POINT
 from harness.intercept import chain
 from harness.intercept.chain import Use
 
@@ -33,7 +34,9 @@ class LazyGroups(chain.Interceptor):
         if use.group.transport().connects_lazily or use.signature.op == "monitored_barrier":
             return None  # the real thing, or gloo's alone
         if not use.is_pair:
-            return use.group.members if use.cold and not self._device_id else None
+            # device_id makes the communicator at once, but its first collective still connects it.
+            needs_only_its_making = self._device_id and use.signature.op in POINT_TO_POINT
+            return use.group.members if use.cold and not needs_only_its_making else None
         if use.peer not in use.group.members or (self._device_id and compat.EAGER_GROUPS_SERVE_PAIRS):
             return None  # NCCL has no receive from any rank
         return tuple(sorted({use.group.world[0], use.peer}))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from harness import compat
-from harness.calls import POINT_TO_POINT, Splits, Terms
+from harness.calls import GAPS, POINT_TO_POINT, ROW_MAJOR, Splits, Terms
 
 # The op, its public name, and the argument whose size is the same on every member.
 OPS = {
@@ -24,6 +24,7 @@ OPS = {
     "_reduce_scatter_base_": ("reduce_scatter", "output_tensor"),
     "reduce_scatter_tensor_coalesced_": ("reduce_scatter", "outputs"),
     "gather_": ("gather", "input_tensors"),
+    "gather_into_tensor_": ("gather", "input_tensor"),
     "scatter_": ("scatter", "output_tensors"),
     "alltoall_": ("all_to_all", "input_tensors"),
     "alltoall_base_": ("all_to_all", "input"),
@@ -37,6 +38,14 @@ _BARRIERS = ("barrier", "monitored_barrier")
 _NEED_EVERY_MEMBER = ("all_reduce", "all_gather", "reduce_scatter")
 # These may be uneven by rank, so the members agree on the list of everyone's sizes.
 _EVERYONES_PARTS = {"allgather_": "output_tensors", "reduce_scatter_": "input_tensors"}
+_TAKEN_AS_THEY_LIE = dict.fromkeys(
+    ("allreduce_", "broadcast_", "reduce_", "send", "recv_", "recv_any_source_"), "tensors"
+)
+_TAKEN_AS_THEY_LIE |= {
+    "scatter_": "output_tensors",
+    "gather_": "input_tensors",
+    "_reduce_scatter_base_": "input_tensor",
+}
 
 
 @dataclass(frozen=True, eq=False)  # `_built` shares equal ones, and identity is quick to hash
@@ -72,7 +81,28 @@ def signature(name: str, arguments: dict[str, Any], members: Sequence[int]) -> S
     reduce_op = compat.reduce_op_name(arguments["reduce_op"]) if "reduce_op" in arguments else None
     if (root := arguments.get("root_rank")) is not None and 0 <= root < len(members):
         root = members[root]
-    return _built(op, device, tensors[0].dtype, size, reduce_op, root)
+    return _built(op, device, tensors[0].dtype, size, reduce_op, root, order=_memory_order(name, arguments))
+
+
+def _memory_order(name: str, arguments: dict[str, Any]) -> str:
+    """Where the backend works on a tensor's memory as it lies, the members' must lie alike."""
+    if name not in _TAKEN_AS_THEY_LIE:
+        return ROW_MAJOR
+    given = arguments[_TAKEN_AS_THEY_LIE[name]]
+    tensor = given[0] if type(given) is list else given
+    if tensor.layout is not torch.strided or tensor.is_contiguous():
+        return ROW_MAJOR
+    axes = sorted(
+        (axis for axis in range(tensor.dim()) if tensor.size(axis) > 1), key=tensor.stride, reverse=True
+    )
+    dense = tensor.permute(*axes, *(axis for axis in range(tensor.dim()) if axis not in axes)).is_contiguous()
+    if tensor.is_cuda:  # NCCL's own refusal says more
+        channels_last = tensor.dim() >= 4 and axes[-1] == 1
+        refused = not dense or (name in ("allreduce_", "broadcast_", "reduce_") and not channels_last)
+        return ROW_MAJOR if refused else f"of axes {axes}"
+    if name in ("send", "recv_", "recv_any_source_") or (name == "gather_" and compat.GLOO_GATHERS_ANY_ORDER):
+        return ROW_MAJOR  # gloo refuses it, or copies it
+    return f"of axes {axes}" if dense else ROW_MAJOR if name == "_reduce_scatter_base_" else GAPS
 
 
 @functools.lru_cache(maxsize=1024)  # programs repeat themselves
@@ -84,6 +114,7 @@ def _built(
     reduce_op: str | None = None,
     root: int | None = None,
     splits: Splits | None = None,
+    order: str | None = None,
 ) -> Signature:
     terms = {
         "operation": None if op in POINT_TO_POINT else op,
@@ -91,6 +122,7 @@ def _built(
         "size": size,
         "reduce op": reduce_op,
         "root": root,
+        "memory order": order,
     }
     needs_all = op in _BARRIERS or (op in _NEED_EVERY_MEMBER and isinstance(size, int) and size > 0)
     given = tuple(term for term in terms.items() if term[1] is not None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -34,7 +35,11 @@ class Caller:
         print(text, file=sys.stderr, flush=True)
 
     def finished(self, outcome: RunOutcome) -> None:
-        pass
+        for warning in outcome.found(Warning):
+            try:
+                warnings.warn(warning, stacklevel=4)
+            except Warning:  # a filter made it an error, but the user may have no way to mend it
+                warnings.showwarning(warning, type(warning), "mesh-harness", 0)
 
 
 _callers = [Caller()]  # not a ContextVar, because a test's threads make runs too

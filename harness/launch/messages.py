@@ -70,6 +70,7 @@ class Failed(NamedTuple):
     payload: bytes | None = None  # the pickled exception, or pytest's report
     excused: Excuse | None = None
     knock_on: bool = False  # it looks like the result of another rank's end
+    wants_gpu: bool = False  # it looks like the lack of CUDA or NCCL
 
 
 class Broke(NamedTuple):
@@ -86,3 +87,4 @@ class Died(NamedTuple):
 
 class Done(NamedTuple):
     value: bytes | None  # pickled; None after a failure
+    peak_memory: int | None = None

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -31,11 +32,30 @@ def _one_of(*choices: str) -> Kind:
     return Kind(str, "|".join(choices), f"one of {', '.join(choices)}", lambda value: value in choices)
 
 
+def _bytes_in(size: Any) -> Any:
+    """GB is 10**9 and GiB is 2**30. What is no size is left for the check to refuse."""
+    found = (
+        re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?)b|b)?", size.strip().lower())
+        if isinstance(size, str)
+        else None
+    )
+    if not found:
+        return int(size) if isinstance(size, float) and size.is_integer() else size
+    number, prefix, binary = found.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
 def _is_a(value: object, kind: Any) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
 SWITCH, WORDS = Kind(bool), Kind(str, "NAME")  # words add up, from the ini file to the keyword
+_SIZE = Kind(
+    _bytes_in,
+    "SIZE",
+    'a number of bytes above 0, or a size such as "80GB" or "512MiB"',
+    lambda n: _is_a(n, int) and n > 0,
+)
 _JSON_FILE = Kind(metavar="FILE", per_run=".json")
 _SECONDS = Kind(float, "SECONDS", "a number of seconds above 0", lambda n: _is_a(n, int | float) and n > 0)
 
@@ -57,7 +77,9 @@ def _option(default: Any, kind: Kind, help: str, flag: str = "", replayed: bool 
 class Options:
     world_size: int = _option(2, _whole("N", 1), "How many ranks.")
     timeout: float = _option(120.0, _SECONDS, "The deadline, after which the run is a RunTimeout.")
-    backend: str = _option("auto", _one_of("auto", *backends.NAMES), "auto is NCCL if there are enough GPUs.")
+    backend: str = _option(
+        "auto", _one_of("auto", *backends.NAMES), "auto is NCCL if there are enough GPUs, else gloo."
+    )
     lazy_groups: bool = _option(False, SWITCH, "Make gloo block at a group's first use, as NCCL does.")
     watch: bool = _option(True, SWITCH, "Look for deadlocks and mismatches.")
     schedule: int | None = _option(None, _whole("SEED", 0), "Delay the collectives by this seed's schedule.")
@@ -65,6 +87,8 @@ class Options:
     preload: tuple[str, ...] = _option((), WORDS, "Import this module once, before the ranks fork.")
     device_id: bool = _option(False, SWITCH, "Bind the default group to its GPU, to make groups eagerly.")
     share_gpu: bool = _option(False, SWITCH, "Experimental: let ranks share GPUs when there are too few.")
+    gpu_memory: int | None = _option(None, _SIZE, "The most that a rank may allocate on a GPU.")
+    stream_races: str = _option("error", _one_of("error", "warn", "off"), "What a race on emulated GPUs is.")
     debug_rank: int | None = _option(
         None,
         _whole("RANK", 0),
@@ -89,7 +113,11 @@ class Options:
         if unknown := sorted(given.keys() - known.keys()):
             raise TypeError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(known)}")
         changes = {name: value for name, value in given.items() if value is not None}
+        if changes.get("backend") == "gloo" and "gpu_memory" in changes:
+            raise ValueError('gpu_memory needs GPUs: use backend="emulated"')
         for name, value in changes.items():
+            if known[name] is _SIZE:
+                changes[name] = _bytes_in(value)
             if known[name] is WORDS:
                 changes[name] = (*getattr(self, name), *([value] if isinstance(value, str) else value))
         return dataclasses.replace(self, **changes)

@@ -5,11 +5,16 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.errors import Mismatch, RankDied, RunError, add_note
+from harness import backends
+from harness.errors import Finding, Mismatch, RankDied, RunError, add_note
 from harness.launch.messages import Died, Failed
 from harness.wording import fold, name_ranks, rank_table
 
 _DEATH_IS_HEARD_LATE = 0.1  # its peers can report the broken connection sooner
+_TRY_EMULATED = (
+    'This code wants CUDA or NCCL. Emulated GPUs run it as it is: pass backend="emulated", '
+    "--ranks-backend=emulated to pytest, or --backend emulated to mesh-harness run."
+)
 
 Trouble = Failed | Died
 
@@ -17,11 +22,14 @@ Trouble = Failed | Died
 @dataclass
 class RunOutcome:
     world_size: int
+    backend: str = "gloo"
     values: dict[int, bytes | None] = field(default_factory=dict)
     failures: dict[int, Trouble] = field(default_factory=dict)  # each rank's first
     verdict: RunError | None = None
     broken: RunError | None = None  # a fault of the harness's own, which voids everything else
-    mismatch_time: float = math.inf
+    verdict_time: float = math.inf  # if the verdict is about one moment, which a failure may follow
+    findings: dict[Finding, list[int]] = field(default_factory=dict)  # with their ranks
+    peak_memory: dict[int, int] = field(default_factory=dict)
     in_step: bool = False  # every rank came to its end, and no call was left open
 
     def add(self, rank: int, trouble: Trouble) -> None:
@@ -52,16 +60,29 @@ class RunOutcome:
         hard = [trouble for _, trouble in self.causes() if not _excused(trouble)]
         if self.verdict is None or not hard:
             return self.verdict is not None
-        return isinstance(self.verdict, Mismatch) and (
-            isinstance(hard[0], Died) or self.mismatch_time < hard[0].time
-        )
+        return self.verdict_time < (math.inf if isinstance(hard[0], Died) else hard[0].time)
 
     def aftermath(self) -> str:
         """What happened beside the first cause."""
         lines = [f"Also, {name_ranks(ranks)}: {_summary(trouble)}" for ranks, trouble in self.causes()[1:]]
         if self.verdict and not isinstance(self.verdict, Mismatch):
             lines.append(f"Afterwards: {self.verdict}")
+        elif caveat := backends.named(self.backend).caveat:
+            lines.append(caveat)
+        if self.backend == "gloo" and any(
+            getattr(each, "wants_gpu", False) for each in self.failures.values()
+        ):
+            lines.append(_TRY_EMULATED)
         return "\n".join(lines)
+
+    def found(self, base: type) -> list[Any]:
+        """The findings of that kind, as exceptions."""
+        where = f" ({backend.label})" if (backend := backends.named(self.backend)).caveat else ""
+        return [
+            kind(f"{name} on {name_ranks(sorted(ranks))}{where}: {what}\n\n{detail}".strip())
+            for (kind, name, what, detail), ranks in self.findings.items()
+            if issubclass(kind, base)
+        ]
 
     def error(self) -> BaseException | None:
         if self.verdict_leads() or not self.failures:

@@ -19,10 +19,17 @@ from harness.launch.messages import Excuse, Failed
 
 _EXCUSES = {"Skipped": Excuse.SKIPPED, "SkipTest": Excuse.SKIPPED, "XFailed": Excuse.XFAILED}
 _MOST_FRAMES = 100  # of a RecursionError's thousand
+# These are torch's and gloo's errors, which differ only in their words.
+_FROM_A_BACKEND = re.compile(r"gloo|Gloo|Dist\w{1,20}Error|NCCL|nccl")
 _BROKEN_CONNECTION = re.compile(
-    r"(gloo|Gloo|Dist\w+Error|NCCL|nccl).*"
-    r"(Connection (closed|reset|refused|was likely closed)|Broken pipe|[Ss]ocket.* closed"
-    r"|remote process exited|[Ff]ailed to recv|(Read|writev|recv) error|communicator was aborted)"
+    r"Connection (closed|reset|refused|was likely closed)|Broken pipe|[Ss]ocket.{0,80} closed"
+    r"|remote process exited|[Ff]ailed to recv|(Read|writev|recv) error|communicator was aborted"
+)
+_NO_GPU = re.compile(
+    r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver version|NCCL built in"
+    r"|supported with GPUs|attribute '_cuda_|non-CPU accelerator|accelerator device|No available accelerator"
+    r"|DeviceGPU cannot be created|cuda.is_available\(\) is False|not linked with support for cuda"
+    r"|dummy base class"
 )
 
 
@@ -39,6 +46,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle knows only plain modules, and torch.ops and torch.backends.cudnn are not.
             if type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
                 return import_module, (value.__name__,)
+        elif _is_on_emulated_gpu(value):  # which the other side may lack
+            on_host = _untyped(value).cpu()
+            typed = value is not _untyped(value)
+            return (
+                type(value)(wrap_storage=on_host, dtype=value.dtype, _internal=True) if typed else on_host
+            ).__reduce__()
         elif isinstance(value, FunctionType | type):
             self.modules.add(value.__module__)
             # pytest's outcomes claim to be builtins, so they would come back as look-alike classes.
@@ -46,6 +59,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if getattr(sys.modules.get("_pytest.outcomes"), name, None) is value:
                 return _pytest_outcome, (name,)
         return super().reducer_override(value)
+
+
+def _is_on_emulated_gpu(value: Any) -> bool:
+    is_storage = type(value).__name__ in ("TypedStorage", "UntypedStorage")
+    return is_storage and "harness.emulation.process" in sys.modules and "cuda" in str(_untyped(value).device)
+
+
+def _untyped(storage: Any) -> Any:
+    return getattr(storage, "_untyped_storage", storage)
 
 
 def _pytest_outcome(name: str) -> Any:
@@ -98,7 +120,12 @@ def is_knock_on(error: BaseException) -> bool:
         seen.append(cause)
         cause = cause.__cause__ or cause.__context__
     # An error raised before the connection broke, with a collective in its `finally`, is the cause.
-    return any(_BROKEN_CONNECTION.search(line) for line in traceback.format_exception_only(seen[-1]))
+    words = "".join(traceback.format_exception_only(seen[-1]))
+    return bool(_FROM_A_BACKEND.search(words) and _BROKEN_CONNECTION.search(words))
+
+
+def wants_gpu(error: BaseException) -> bool:
+    return bool(_NO_GPU.search("".join(traceback.format_exception_only(error))))
 
 
 def failure_of(error: BaseException) -> Failed:
@@ -111,7 +138,7 @@ def failure_of(error: BaseException) -> Failed:
     kinds = {kind.__name__ for kind in type(error).__mro__}
     excused = next((_EXCUSES[kind] for kind in kinds & _EXCUSES.keys()), None)
     text = "".join(traceback.format_exception(error))
-    return Failed(now, summarise(error), text, _pickled(error), excused, is_knock_on(error))
+    return Failed(now, summarise(error), text, _pickled(error), excused, is_knock_on(error), wants_gpu(error))
 
 
 def _is_ours(module: str) -> bool:

@@ -4,13 +4,12 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterable
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 from harness import backends, clock
 from harness.backends import flight_recorder
-from harness.errors import Mismatch, RunError, RunTimeout
+from harness.errors import Finding, Mismatch, RunError, RunTimeout
 from harness.launch.caller import Caller
 from harness.launch.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest
 from harness.launch.options import Options
@@ -42,7 +41,7 @@ class Ranks(Protocol):
 
 def supervise(ranks: Ranks, options: Options, backend: str, caller: Caller) -> RunOutcome:
     with contextlib.ExitStack() as files:
-        trace = Trace(Path(options.trace), options.world_size) if options.trace else None
+        trace = Trace(Path(options.trace), options.world_size, backend) if options.trace else None
         if trace:
             files.callback(trace.close)
         supervisor = _Supervisor(ranks, options, backend, caller, trace)
@@ -65,14 +64,19 @@ class _Supervisor:
             trace,
         )
         self._size = options.world_size
+        self._caveat = self._backend.caveat and f"\n\n{self._backend.caveat}"
         self._debugging = options.debug_rank is not None
-        suspect = (lambda _: None) if self._debugging else partial(caller.announce, urgent=True)
-        self._watcher = Watcher(self._size, lambda: ranks.ask(StateRequest()), suspect)
+        self._caller = caller
+        self._watcher = Watcher(self._size, lambda: ranks.ask(StateRequest()), self._suspect)
         self._ledger = self._watcher.ledger
-        self._outcome = RunOutcome(self._size)
+        self._outcome = RunOutcome(self._size, backend)
         self._over: set[int] = set()  # done or dead
         self._flight_records: dict[int, dict[str, Any]] = {}
         self._debug = _log.isEnabledFor(logging.DEBUG)
+
+    def _suspect(self, text: str) -> None:
+        if not self._debugging:
+            self._caller.announce(text + self._caveat, urgent=True)
 
     def follow(self) -> RunOutcome:
         outcome = self._outcome
@@ -83,23 +87,27 @@ class _Supervisor:
             now = clock.monotonic()
             if outcome.broken:
                 break
-            if outcome.has_failed() or self._ledger.mismatch:
+            if outcome.has_failed() or self._ledger.mismatch or outcome.verdict_time < math.inf:
                 trouble_since = min(trouble_since, now)
                 if self._has_seen_enough(now - trouble_since):
                     break
             elif len(self._over) == self._size and (not self._ledger.open or self._watcher.nothing_abandoned):
                 break
-            if verdict := self._watcher.tick(now):
-                outcome.verdict = type(verdict)(f"{verdict}{self._flight_recorder()}")
+            if self._options.watch and (verdict := self._watcher.tick(now)):
+                outcome.verdict = type(verdict)(f"{verdict}{self._flight_recorder()}{self._caveat}")
                 break
             if now > deadline:
                 headline = f"RunTimeout: the run did not finish within {self._options.timeout:g} s."
-                outcome.verdict = RunTimeout(f"{headline}\n\n{self.whereabouts()}{self._flight_recorder()}")
+                outcome.verdict = RunTimeout(
+                    f"{headline}\n\n{self.whereabouts()}{self._flight_recorder()}{self._caveat}"
+                )
                 break
-        if meeting := self._ledger.mismatch:
+        if errors := outcome.found(RunError):
+            outcome.verdict = errors[0]
+        elif meeting := self._ledger.mismatch:
             states = self._ask_everyone()
-            outcome.verdict = Mismatch(report.mismatch(self._ledger, meeting, states))
-            outcome.mismatch_time = sorted(call.time for call in meeting.values())[1]
+            outcome.verdict = Mismatch(report.mismatch(self._ledger, meeting, states) + self._caveat)
+            outcome.verdict_time = sorted(call.time for call in meeting.values())[1]
         outcome.in_step = len(self._over) == self._size and not self._ledger.open
         for rank in set() if outcome.in_step else set(self._ranks.lost()) - outcome.own_failures():
             outcome.failures[rank] = Died(clock.now(), "went silent: its process or node is lost", [])
@@ -113,6 +121,8 @@ class _Supervisor:
         if (meeting := self._ledger.mismatch) and not self._outcome.has_failed():
             members = {member for call in meeting.values() for member in call.members}
             return members <= meeting.keys() or waited > _LET_MEMBERS_ARRIVE
+        if not self._outcome.has_failed():  # a finding, which other ranks may be about to share
+            return waited > _LET_OTHERS_FAIL
         if len(self._over | self._outcome.own_failures()) == self._size and not meeting:
             return False  # nobody is kept waiting, so let their teardowns take their time
         if waited > _LET_OTHERS_FAIL:
@@ -135,6 +145,14 @@ class _Supervisor:
                     self._flight_records[rank] = message.dump
                 case Broke():
                     self._outcome.broken = RunError(message.report)
+                case Finding():
+                    if rank not in (finders := self._outcome.findings.setdefault(message, [])):
+                        finders.append(rank)
+                    if issubclass(message.kind, RunError):
+                        self._outcome.verdict_time = min(
+                            self._outcome.verdict_time,
+                            -math.inf if not self._outcome.has_failed() else clock.now(),
+                        )
                 case Failed():
                     self._outcome.add(rank, message)
                 case Died():
@@ -142,6 +160,8 @@ class _Supervisor:
                     self._over.add(rank)
                 case Done():
                     self._outcome.values[rank] = message.value
+                    if message.peak_memory is not None:
+                        self._outcome.peak_memory[rank] = message.peak_memory
                     self._over.add(rank)
 
     def _ask_everyone(self, flight_recorder: bool = False) -> dict[int, RankState]:

@@ -55,6 +55,7 @@ class ItemCaller(Caller):
                 super().announce(f"\n{text}")
 
     def finished(self, outcome: RunOutcome) -> None:
+        super().finished(outcome)
         self._verdict = str(outcome.verdict) if outcome.verdict else self._verdict
 
     def sign(self, report: pytest.TestReport) -> None:

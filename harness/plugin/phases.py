@@ -38,8 +38,15 @@ def failure_in(
     crash = getattr(report.longrepr, "reprcrash", None)
     identity = f"{report.when} {crash or report.longreprtext}"
     knock_on = error is not None and pickling.is_knock_on(error)
+    wants_gpu = error is not None and pickling.wants_gpu(error)
     return Failed(
-        clock.now(), summary, identity, pickling.dumps(serialised(report, config)), excused, knock_on
+        clock.now(),
+        summary,
+        identity,
+        pickling.dumps(serialised(report, config)),
+        excused,
+        knock_on,
+        wants_gpu,
     )
 
 

@@ -30,7 +30,7 @@ class Call(NamedTuple):
     terms: Terms = ()
     site: Site = ()
     needs_all: bool = True  # False if it may finish before every member has come
-    first_use: bool = False  # it blocks its thread until the communicator is made
+    first_use: bool = False  # it is only the wait for a communicator, which the op named here began
     queued: bool = False  # it returns once it is queued on a device
     splits: Splits | None = None
     settles: Slot | None = None  # the receive from any rank that turned out to be this
@@ -65,10 +65,19 @@ class Span(NamedTuple):
 class Doing(Enum):
     ACTIVE = auto()  # may make a call unprompted
     WAITS = auto()  # for one known call
-    BLOCKED = auto()  # inside torch or behind the device: only a call's end wakes it
-    PARKED = auto()  # on a lock or queue: another thread could wake it, and it may then make a call
-    TICKS = auto()  # makes no calls, but wakes unprompted and could wake a parked thread
+    BLOCKED = auto()  # inside torch, behind the device or on the store: only another rank's doing wakes it
+    JOINS = auto()  # a thread that waits, is blocked or joins
+    PARKED = auto()  # a helper on a lock or queue: another thread could wake it, and it may then make a call
+    TICKS = auto()  # makes no calls, but runs unprompted, and so could wake a parked thread
     IDLE = auto()  # makes no calls and wakes nobody
+
+
+class Queued(NamedTuple):
+    """A call that is on a device and has not finished."""
+
+    call: Call
+    behind: tuple[int, ...] = ()  # the numbers of calls that must finish before it can start
+    batch: int = 0  # calls of one batch finish together
 
 
 class ThreadState(NamedTuple):
@@ -77,6 +86,7 @@ class ThreadState(NamedTuple):
     site: Site = ()
     call: int | None = None  # the number of the call that it WAITS for
     handling: str | None = None  # the exception that it is in the middle of
+    keys: tuple[str, ...] = ()  # those that it waits for in the store
 
 
 class RankState(NamedTuple):
@@ -90,3 +100,5 @@ class RankState(NamedTuple):
     busy: bool = False  # torch's own threads are at work, so a call may be about to finish
     ended: str | None = None  # how the program ended: "returned", "skipped" or "failed"
     finished: bool = False  # it has also seen out its threads and its device work
+    queued: tuple[Queued, ...] = ()
+    syncs: int = 0  # how many times it has waited for a device

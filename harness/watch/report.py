@@ -1,9 +1,9 @@
 """The words of the watch's reports."""
 
-from harness.calls import POINT_TO_POINT
+from harness.calls import POINT_TO_POINT, ROW_MAJOR
 from harness.frames import place, show_site
 from harness.watch.judge.ledger import Ledger, Meeting, differences
-from harness.watch.judge.verdict import States, Waits, pending
+from harness.watch.judge.verdict import Absences, States, Waits, pending
 from harness.watch.records import MAKE_GROUP, Call, Doing, RankState, ThreadState
 from harness.wording import fold, name_ranks, rank_table, spans
 
@@ -38,15 +38,18 @@ def mismatch(ledger: Ledger, meeting: Meeting, states: States) -> str:
         for rank in sorted(meeting)
     }
     rows |= {rank: ["not there yet"] for rank in first.members if rank not in meeting}
-    return _paragraphs(headline, rank_table(rows), _drift(ledger, first))
+    cure = "The backend takes memory as it lies. Call .contiguous() first." * ("memory order" in names)
+    return _paragraphs(headline, rank_table(rows), cure, _drift(ledger, first))
 
 
 def picture(ledger: Ledger, states: States, world_size: int) -> str:
     """Where every rank is."""
-    waits = pending(ledger, states)
+    waits, absences = pending(ledger, states), Absences(ledger, states)
     return rank_table(
         {
-            rank: _whereabouts(ledger, states[rank], waits[rank]) if rank in states else _silent(ledger, rank)
+            rank: _whereabouts(ledger, absences, states[rank], waits[rank])
+            if rank in states
+            else _silent(ledger, rank)
             for rank in range(world_size)
         }
     )
@@ -63,7 +66,7 @@ def _group(call: Call) -> str:
 def _name(call: Call) -> str:
     if call.op == MAKE_GROUP:
         return f"the making of {_group(call)}"
-    if call.first_use and not call.terms:
+    if call.first_use:
         return f"the first use of {_group(call)}, by {call.op}"
     return f"{call.op} #{call.position} on {_group(call)}"
 
@@ -79,12 +82,20 @@ def _data(call: Call) -> list[str]:
 def _arguments(call: Call) -> str:
     if call.op == MAKE_GROUP:
         return f"{MAKE_GROUP} of {_group(call)}"
-    choices = [f"{name} {value}" for name, value in call.terms if name in ("reduce op", "root")]
+    choices = [
+        f"{name} {value}"
+        for name, value in call.terms
+        if name in ("reduce op", "root") or (name == "memory order" and value != ROW_MAJOR)
+    ]
     return ", ".join([call.op, *_data(call), *choices])
 
 
-def _awaited(ledger: Ledger, call: Call) -> str:
-    missing = ledger.missing(call)
+def _awaited(absences: Absences, call: Call) -> str:
+    missing = absences.of(call)
+    if absences.is_held_up(call) or not missing:
+        return ", ".join(
+            [_name(call), *_data(call), *["queued behind an earlier call"] * absences.is_held_up(call)]
+        )
     anyone = "any of " if call.op == "recv" and not call.needs_all and len(missing) > 1 else ""
     return ", ".join([_name(call), *_data(call), f"for {anyone}{name_ranks(missing)}"])
 
@@ -105,28 +116,30 @@ def _handling(state: RankState | None) -> list[str]:
     return [f"while handling {thread.handling}" for thread in threads if thread.handling]
 
 
-def _whereabouts(ledger: Ledger, state: RankState, calls: list[Call]) -> list[str]:
+def _whereabouts(ledger: Ledger, absences: Absences, state: RankState, calls: list[Call]) -> list[str]:
     unshown = {call.number: call for call in calls}
     main, *others = state.threads
     lines = []
     if state.ended:
         lines.append(f"{state.ended} {_last_call(ledger, state.rank)}")
     if not state.finished:
-        lines += _thread(ledger, main, unshown, "exiting" if state.ended else "")
+        lines += _thread(absences, main, unshown, "exiting" if state.ended else "")
     for thread in others:
         if thread.doing is not Doing.IDLE or (state.ended and not state.finished):
-            lines += _thread(ledger, thread, unshown, f"thread {thread.name!r}")
+            lines += _thread(absences, thread, unshown, f"thread {thread.name!r}")
     for call in list(unshown.values())[:_MOST_CALLS]:
-        lines += [f"unfinished: {_awaited(ledger, call)}", *show_site(call.site)]
+        lines += [f"unfinished: {_awaited(absences, call)}", *show_site(call.site)]
     if len(unshown) > _MOST_CALLS:
         lines.append(f"and {len(unshown) - _MOST_CALLS} more unfinished calls")
     return lines + _handling(state)
 
 
-def _thread(ledger: Ledger, thread: ThreadState, unshown: dict[int, Call], prefix: str) -> list[str]:
+def _thread(absences: Absences, thread: ThreadState, unshown: dict[int, Call], prefix: str) -> list[str]:
     call = unshown.pop(thread.call or 0, None)
     if call:
-        status = f"waiting in {_awaited(ledger, call)}"
+        status = f"waiting in {_awaited(absences, call)}"
+    elif thread.keys:
+        status = f"waiting for {', '.join(map(repr, thread.keys[:_MOST_CALLS]))} in the store"
     else:
         status = (
             "running or sleeping"
@@ -141,9 +154,11 @@ def _thread(ledger: Ledger, thread: ThreadState, unshown: dict[int, Call], prefi
 
 def _parting(ledger: Ledger, stuck: Waits) -> str:
     """The first call that some member did not make, and what that member did instead."""
-    first = min(
-        (call for calls in stuck.values() for call in calls), key=lambda call: (call.number, call.rank)
-    )
+    lacking = [call for calls in stuck.values() for call in calls if call.slot in ledger.open]
+    if not lacking:
+        is_queued = any(stuck.values())
+        return "Every call has been made, but each waits behind another on some rank's GPU." * is_queued
+    first = min(lacking, key=lambda call: (call.number, call.rank))
     unmatched = ledger.unmatched()
     did = {
         rank: f"came to it at {place(call.site)}" for rank, call in sorted(ledger.open[first.slot].items())

@@ -10,10 +10,10 @@ from harness.watch.records import Span
 
 
 class Trace:
-    def __init__(self, path: Path, world_size: int) -> None:
+    def __init__(self, path: Path, world_size: int, backend: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("w", encoding="utf-8")
-        self._file.write('{"traceEvents": [')
+        self._file.write(f'{{"otherData": {json.dumps({"backend": backend})}, "traceEvents": [')
         self._separator = "\n"
         self._start = clock.now()
         self._inside: dict[tuple[int, int], Span] = {}

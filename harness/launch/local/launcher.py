@@ -30,7 +30,10 @@ class LocalLauncher:
             raise ValueError(
                 f"there is no rank {options.debug_rank} to debug in a world of {options.world_size}"
             )
-        return choice.place(options.backend, options.world_size, options.share_gpu)
+        placement = choice.place(options.backend, options.world_size, options.share_gpu)
+        if options.gpu_memory and options.backend == "auto" and placement.backend == "gloo":
+            raise ValueError('gpu_memory needs GPUs, and this run would have none: use backend="emulated"')
+        return placement
 
     def launch(self, body: Callable[[], Any], options: Options, backend: str, caller: Caller) -> RunOutcome:
         __tracebackhide__ = True
@@ -60,4 +63,5 @@ class LocalLauncher:
 
 def preloads(options: Options) -> tuple[str, ...]:
     in_use = [name for name in _WORTH_PRELOADING if sys.modules.get(name)]
-    return (*in_use, *options.preload, *["harness.intercept.preinstall"] * options.watch)
+    own = () if options.backend == "auto" else backends.named(options.backend).preload
+    return (*own, *in_use, *options.preload, *["harness.intercept.preinstall"] * options.watch)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from harness import backends, clock
 from harness.intercept import chain, tap
 from harness.intercept.average import mend_old_gloo
+from harness.intercept.cpu_tensors import CpuTensors
 from harness.intercept.delays import Delays
 from harness.intercept.lazy import LazyGroups
 from harness.launch import pickling
@@ -42,11 +43,12 @@ class Agent:
             Recorder((rank, options.world_size), send, gate, bool(options.trace)) if options.watch else None
         )
         self._examiner = Examiner(rank, recorder)
-        self._interceptors = [
+        self._interceptors: list[chain.Interceptor | None] = [
             recorder,
             Delays(options.schedule, rank) if options.schedule is not None else None,
             LazyGroups(options.device_id) if options.lazy_groups else None,
         ]
+        self.backend.set_up(options, send)
         chain.on_broken[:] = [self._report_bug]
         mend_old_gloo()
         for interceptor in filter(None, self._interceptors):
@@ -63,6 +65,9 @@ class Agent:
         self._send(Broke(f"{headline}\n\n{''.join(traceback.format_exception(error))}"))
 
     def make_world(self, store: dist.Store) -> None:
+        if self.backend.carries_cpu_tensors:
+            self._interceptors.append(cpu_tensors := CpuTensors(self._send))
+            tap.add(cpu_tensors)
         self.backend.make_world(store, self.rank, self.options.world_size, self.options.device_id)
         self._world = weakref.ref(dist.distributed_c10d._get_default_group())
         _yield_to_the_programs_own_world()
@@ -109,7 +114,7 @@ class Agent:
 
     def finish(self, value: bytes | None) -> None:
         self._ended, self._finished = self._ended or "failed", True
-        self._send(Done(value))
+        self._send(Done(value, self.backend.peak_memory()))
 
     def _pickled(self, value: object) -> bytes:
         try:

@@ -10,13 +10,14 @@ Meeting = dict[int, Call]  # the calls made so far at one slot, by rank
 class Ledger:
     def __init__(self) -> None:
         self.open: dict[Slot, Meeting] = {}  # where some member has not come, oldest first
+        self.count = 0
         self.latest: dict[int, Call] = {}  # by rank
         self.mismatch: Meeting | None = None  # the first; it goes on filling as members come
         self.drift: dict[str, Meeting] = {}  # by lane: since when its members have met from different lines
         self._groups_made: dict[Slot, Meeting] = {}
 
     def add(self, call: Call) -> None:
-        self.latest[call.rank] = call
+        self.latest[call.rank], self.count = call, self.count + 1
         if call.settles:
             self.open.pop(call.settles, None)
         # Two sets of ranks can each make a different group under one name, one set after the other.

@@ -68,14 +68,12 @@ class TableGate:
 
 
 class StoreGate:
-    """For several nodes, at the price of a trip to the store for each call that gloo serves."""
+    """For several nodes, at the price of a trip to the store for each call."""
 
     def __init__(self, store: Any) -> None:
         self._store = store
 
     def pass_through(self, call: Call, position: int, claims: tuple[Claim, ...]) -> None:
-        if call.queued:
-            return
         clash = False
         for topic, _, digest in claims:
             if position > _ROWS and call.rank == call.members[0]:

@@ -2,7 +2,7 @@
 
 import functools
 
-from harness.calls import POINT_TO_POINT
+from harness.calls import GAPS, POINT_TO_POINT
 from harness.intercept.chain import Creation, Use
 from harness.watch.rank.gate import Claim, claims_of
 from harness.watch.records import MAKE_GROUP, Call
@@ -17,8 +17,10 @@ def of_call(use: Use, label: str, tangled: bool) -> Pattern:
     if made.op in POINT_TO_POINT:
         source, target = (rank, use.peer) if made.op == "send" else (use.peer, rank)
         lane = f"{lane} {source}>{target} tag {use.tag}"
+        lane += " alone" * (use.transport.queues and use.is_pair)  # on a communicator apart from the batches'
         if use.peer is not None:
             members, needs_all = tuple(sorted({rank, use.peer})), True
+    terms = tuple((name, f"{GAPS} on rank {rank}" if value == GAPS else value) for name, value in made.terms)
     call = Call(
         rank,
         number=0,
@@ -27,10 +29,9 @@ def of_call(use: Use, label: str, tangled: bool) -> Pattern:
         members=members,
         op=made.op,
         group=label,
-        terms=() if tangled else made.terms,  # which send it will meet is not certain
+        terms=() if tangled else terms,  # which send it will meet is not certain
         site=use.site,
         needs_all=needs_all,
-        first_use=use.transport.connects_lazily and use.cold and not use.is_pair,
         queued=use.transport.queues,
         splits=made.splits,
     )

@@ -1,4 +1,4 @@
-"""What could a thread ever do? Answered from what its stack can reach.
+"""Could a thread ever make a call? Answered from what its stack can reach.
 
 A sleeping logger and a timer that will call all_reduce look the same from outside. They differ in
 what their code names and their variables hold. Whatever is not understood may make calls.
@@ -15,7 +15,6 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from enum import Enum, auto
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -31,33 +30,23 @@ _QUIET_TORCH_FUNCTIONS = {"get_rank", "get_world_size", "get_backend", "is_initi
 _REACHES_ANYTHING = {"backward", "grad", "eval", "exec", "getattr", "globals", "vars", "__dict__"}
 _REACHES_ANYTHING |= {"import_module", "__import__", "modules", "attrgetter", "methodcaller"}
 _CALLED_BY_LIBRARIES = {"run", "write", "flush", "read", "close", "emit", "handle", "filter", "format"}
-_WAKES = {"set", "put", "put_nowait", "notify", "notify_all", "release", "set_result", "set_exception"}
-_WAKES |= {"submit", "task_done", "cancel", "shutdown", "abort", "kill", "interrupt_main", "raise_signal"}
 _THREAD_BOOKKEEPING = {"_stderr", "_invoke_excepthook", "_context"}
-
-
-class Reach(Enum):
-    NOTHING = auto()
-    WAKING = auto()  # it makes no calls, but may wake a thread that does
-    CALLS = auto()
 
 
 class _Unknown(Exception):
     """The search met torch, or code that it cannot see through."""
 
 
-def reach_of(innermost: FrameType) -> Reach:
-    search = _Search()
+def may_call(innermost: FrameType) -> bool:
     try:
-        search.run(innermost)
+        _Search().run(innermost)
     except Exception:  # includes a container that its own thread changed under us
-        return Reach.CALLS
-    return Reach.WAKING if search.wakes else Reach.NOTHING
+        return True
+    return False
 
 
 class _Search:
     def __init__(self) -> None:
-        self.wakes = False
         self._names = set(_CALLED_BY_LIBRARIES)  # every global and attribute that reachable code mentions
         self._namespaces: list[Mapping[str, Any]] = []  # of which only those names are reachable
         self._seen: dict[int, object] = {}
@@ -65,9 +54,6 @@ class _Search:
 
     def run(self, frame: FrameType | None) -> None:
         while frame is not None:
-            module = frame.f_globals.get("__name__")
-            if origin(frame.f_code.co_filename) is not Origin.USER and module not in ("threading", "queue"):
-                self.wakes = True  # a pool's worker, say, which will set a future
             self._read(frame.f_code, frame.f_globals)
             self._add(list(frame.f_locals.values()))
             frame = frame.f_back
@@ -98,8 +84,6 @@ class _Search:
         imports = [step.argval for step in steps if step.opname == "IMPORT_NAME"]
         if names & _REACHES_ANYTHING or not all(map(_is_quiet, imports)):
             raise _Unknown
-        # Leaving a `with` block may release a lock.
-        self.wakes |= bool(names & _WAKES) or any("WITH" in step.opname for step in steps)
         self._names |= names
         self._add([namespace.get(name, vars(builtins).get(name)) for name in names])
 
@@ -108,8 +92,6 @@ class _Search:
             hasattr(type(value), "send") and hasattr(type(value), "throw")
         ):
             raise _Unknown  # a proxy, a generator or a coroutine
-        if isinstance(value, MethodType | BuiltinFunctionType):
-            self.wakes |= value.__name__ in _WAKES
         if isinstance(value, ModuleType):
             if not _is_quiet(value.__name__):
                 self._namespaces.append(vars(value))

@@ -1,10 +1,12 @@
 """What the operating system says that this process's threads are doing."""
 
+import contextlib
 import platform
 import time
 from collections.abc import Collection
 from enum import Enum, auto
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -44,13 +46,36 @@ class NativeThreads:
         self._asked = clock.monotonic()
         self._used: dict[int, float] = {}
 
-    def busy(self, python_tasks: Collection[int | None]) -> bool:
+    def busy(self, python_tasks: Collection[int | None], only_torchs: bool) -> bool:
         before, since = self._used, self._asked
         self._asked = clock.monotonic()
         if _TASKS.is_dir():
-            threads = [thread for thread in psutil.Process().threads() if thread.id not in python_tasks]
+            threads = psutil.Process().threads()
+            threads = [
+                thread
+                for thread in (_torchs(threads) if only_torchs else threads)
+                if thread.id not in python_tasks
+            ]
             self._used = {thread.id: thread.user_time + thread.system_time for thread in threads}
+        elif only_torchs:
+            return False
         else:  # the whole process, less the asking thread
             self._used = {0: time.process_time() - time.thread_time()}
         used = sum(seconds - before.get(task, seconds) for task, seconds in self._used.items())
         return used > _BUSY_SHARE * (self._asked - since) or Sleep.AWAKE in map(sleep_of, self._used)
+
+
+def _torchs(threads: list[Any]) -> list[Any]:
+    """By name. NCCL's threads have none of their own, and take that of the thread that made them."""
+    found, seen = [], set()
+    for thread in sorted(threads, key=lambda thread: thread.id):
+        with contextlib.suppress(OSError):
+            name = (_TASKS / str(thread.id) / "comm").read_text()
+            if (
+                "gloo" in name
+                or name.startswith("pt_tcpstore")
+                or (name.startswith("pt_autograd") and name not in seen)
+            ):
+                found.append(thread)
+            seen.add(name)
+    return found

@@ -1,0 +1,131 @@
+"""One of NCCL's communicators: how its members meet, and the order of its calls."""
+
+import os
+import select
+import socket
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from harness.emulation import runtime
+from harness.emulation.runtime import Collective, StreamOwner, native
+from harness.emulation.workers import run_later
+
+_SPIN_AFTER = 0.1
+_now = partial(time.monotonic)  # apart from the tests' mocks
+_living: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
+
+
+class Transfer(NamedTuple):
+    """One operation. `start` gets gloo and the tensors' host twins, and may return gloo's Work."""
+
+    op: str
+    reads: Sequence[torch.Tensor]
+    writes: Sequence[torch.Tensor]
+    start: Callable[[Any, list[torch.Tensor], list[torch.Tensor]], Any]
+
+
+class Communicator:
+    def __init__(self, store: dist.Store, rank: int, size: int, device: int, timeout: timedelta) -> None:
+        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+        self.name = ""
+        self.stream = native.new_stream(device)
+        self.aborted = False
+        self._gloo: Any = None
+        self._has_run = False
+        self._connected: set[str] = set()
+        self._tickets: deque[Any] = deque()
+        self._latest: Collective | None = None
+        _living.add(self)
+
+    def create(self) -> None:
+        """Blocks until every member has come."""
+        node = os.environ.get("NCCL_HOSTID") or f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"
+        gpus = self._meet("gpu", f"{node} {self.stream.device_index}")
+        if len(set(gpus)) < len(gpus):
+            first, second = [rank for rank, gpu in enumerate(gpus) if gpus.count(gpu) > 1][:2]
+            raise dist.DistBackendError(
+                f"NCCL error: invalid usage. Duplicate GPU detected : rank {first} and rank {second} both on "
+                f"emulated CUDA device {gpus[first].split()[-1].decode()}. Give each rank its own, as with "
+                "torch.cuda.set_device(local_rank)."
+            )
+        store = dist.PrefixStore("gloo", self._store)
+        self._gloo = dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
+
+    def _meet(self, topic: str, word: str) -> list[bytes]:
+        keys, began, spinner = [f"{topic}/{rank}" for rank in range(self._size)], _now(), None
+        self._store.set(keys[self._rank], word)
+        try:
+            while not self._store.check(keys):
+                self._refuse_if_aborted()
+                if (waited := _now() - began) > self._timeout.total_seconds():
+                    raise dist.DistBackendError(f"Timed out in the first use of {self.name}.")
+                spinner = spinner or (native.Spinner() if waited > _SPIN_AFTER else None)
+                select.select([], [], [], min(0.0002 + waited / 8, 0.02))
+        finally:
+            if spinner:
+                spinner.dismiss()
+        return self._store.multi_get(keys)
+
+    def _refuse_if_aborted(self) -> None:
+        if self.aborted:
+            raise dist.DistBackendError(f"NCCL communicator was aborted on rank {self._rank}.")
+
+    def connect(self, op: str, route: str) -> None:
+        """NCCL connects each route at its first use. The first collective blocks, even after `create`."""
+        self._refuse_if_aborted()
+        if route in self._connected:
+            return
+        for other in list(_living):
+            if other is not self and other._latest and not other._tickets[-1].is_known_to_host():
+                runtime.listener.hazard(Collective(op, self.name, runtime.current_line()), other._latest)
+        is_collective = route != "pairs"
+        if self._gloo is None:
+            self.create()
+        elif is_collective and not self._has_run:
+            self._meet("first collective", "")
+        self._has_run |= is_collective
+        self._connected.add(route)
+
+    def enqueue(self, transfers: Sequence[Transfer]) -> Any:
+        """They run as one kernel, so that a batch's sends and receives do not wait for each other."""
+        name, gloo = self.name, self._gloo
+        op = transfers[0].op if len({each.op for each in transfers}) == 1 else "batch_isend_irecv"
+        runtime.stream_owners[self.stream.stream_id] = StreamOwner(group=name)
+        starts = [
+            partial(start, gloo, [*map(native.on_host, reads)], [*map(native.on_host, writes)])
+            for _, reads, writes, start in transfers
+        ]
+        reads = [tensor for each in transfers for tensor in each.reads]
+        writes = [tensor for each in transfers for tensor in each.writes]
+        ticket = native.enqueue(self.stream, op, reads, writes)
+        while self._tickets and self._tickets[0].has_finished():
+            self._tickets.popleft()
+        self._tickets.append(ticket)
+        self._latest = Collective(op, name, runtime.current_line())
+        run_later(ticket, partial(_run, starts, f"{op} on {name}"))
+        return ticket
+
+    def flush(self) -> None:
+        if self._tickets:
+            self._tickets[-1].block_host()
+
+    def abort(self) -> None:
+        self.aborted = True
+        for ticket in list(self._tickets):
+            ticket.finish("")
+
+
+def _run(starts: Sequence[Callable[[], Any]], what: str) -> None:
+    try:
+        for work in filter(None, [start() for start in starts]):
+            work.wait()
+    except RuntimeError as error:
+        raise RuntimeError(f"NCCL's {what}: {error}") from None

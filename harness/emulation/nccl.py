@@ -1,0 +1,304 @@
+"""ProcessGroupNCCL: its operations, and which communicator, stream and Work each one gets."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.emulation import refusals, runtime, transfers
+from harness.emulation.communicator import Communicator, Transfer
+from harness.emulation.runtime import native
+
+# From 2.8 a blocking call gives no Work, Works hold their tensors, and eager groups serve lone sends.
+_MODERN = torch.__version__ >= "2.8"
+_ROUTES = {"all_reduce": "tree", "barrier": "tree", "send": "pairs", "recv": "pairs"}
+_ROUTES |= dict.fromkeys(("all_to_all", "gather", "scatter"), "all pairs")  # and the rest go round a ring
+Tensors = list[Tensor]
+
+
+class Options(native.Options):  # type: ignore[misc]
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        super().__init__()
+        self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
+        self.global_ranks_in_group: list[int] = []
+        self.split_from, self.split_color = None, 0
+
+    def __deepcopy__(self, memo: object) -> "Options":
+        twin = Options(self.is_high_priority_stream)
+        twin._timeout, twin.global_ranks_in_group = self._timeout, self.global_ranks_in_group
+        return twin
+
+
+class Group:
+    """The methods have the names of c10d::Backend's."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, options: Options | timedelta | None) -> None:
+        self.options = options if isinstance(options, Options) else Options()
+        if isinstance(options, timedelta):
+            self.options._timeout = options
+        self._members = list(self.options.global_ranks_in_group or range(size))
+        # On torch 2.7, the groups of one split have one name, and so one store.
+        self._store, self._rank, self._size = (
+            dist.PrefixStore(str(hash(tuple(self._members))), store),
+            rank,
+            size,
+        )
+        self._timeout, self.description = self.options._timeout, ""
+        self._communicators: dict[tuple[int | None, int], Communicator] = {}  # by lone peer, and by GPU
+        self._made: Counter[int | None] = Counter()
+        self._batch: list[Transfer] | None = None
+        self._eager_device: Any = None
+        self._batch_waits, self._calls, self._splits = False, 0, 0
+        waits = [os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT") for prefix in ("TORCH_", "")]
+        self._blocks_host = "1" in waits
+
+    def _communicator(self, device: int, peer: int | None = None) -> Communicator:
+        if (peer, device) not in self._communicators:
+            pair = None if peer is None else sorted({self._rank, peer})
+            self._made[peer] += 1
+            store = dist.PrefixStore(f"{pair}/{self._made[peer]}", self._store)
+            rank, size = (pair.index(self._rank), len(pair)) if pair else (self._rank, self._size)
+            self._communicators[peer, device] = Communicator(store, rank, size, device, self._timeout)
+        return self._communicators[peer, device]
+
+    def _issue(self, transfer: Transfer, options: Any = None, peer: int | None = None) -> Any:
+        communicator = self._communicator([*transfer.reads, *transfer.writes][0].device.index, peer)
+        communicator.name = runtime.listener.name_group(self.description, self._members)
+        communicator.connect(transfer.op, _ROUTES.get(transfer.op, "ring"))
+        waits = _MODERN and not getattr(options, "asyncOp", True)
+        if self._batch is not None:
+            self._batch.append(transfer)
+            self._batch_waits = waits
+            return None
+        return self._launch(communicator, [transfer], waits)
+
+    def _launch(self, communicator: Communicator, batch: list[Transfer], waits: bool) -> Any:
+        self._calls += 1
+        ticket, op = communicator.enqueue(batch), batch[0].op
+        tensors = [tensor for each in batch for tensor in (*each.reads, *each.writes)]
+        stashes = _MODERN and op not in ("send", "recv")
+        for tensor in () if stashes else tensors:
+            tensor.record_stream(communicator.stream)
+        outputs = [tensor for each in batch for tensor in each.writes or each.reads]
+        stash, is_barrier = tensors if stashes else [], op == "barrier"
+        work = native.Work(ticket, communicator.stream, outputs, stash, is_barrier, self._blocks_host)
+        if waits:
+            native.wait(work)
+        return None if waits else work
+
+    def _together(self, batch: list[Transfer], options: Any) -> Any:
+        if self._batch is not None:
+            return [self._issue(transfer, options) for transfer in batch][-1]
+        self.start_coalescing()
+        try:
+            for transfer in batch:
+                self._issue(transfer, options)
+        finally:
+            work = self.end_coalescing()
+        return work
+
+    def start_coalescing(self) -> None:
+        self._batch = []
+
+    def end_coalescing(self) -> Any:
+        batch, self._batch = _with_own_messages_paired(self._batch or [], self._rank), None
+        if not batch:
+            return None
+        device = [*batch[0].reads, *batch[0].writes][0].device.index
+        return self._launch(self._communicator(device), batch, self._batch_waits)
+
+    def allreduce(self, tensors: Tensors, options: Any) -> Any:
+        refusals.contiguous(refusals.only(tensors))
+        return self.allreduce_coalesced(tensors, options)
+
+    def allreduce_coalesced(self, tensors: Tensors, options: Any) -> Any:
+        refusals.dense(*tensors)
+        if len({tensor.dtype for tensor in tensors}) > 1:
+            raise TypeError("Tensors must have identical type")
+        refusals.reduction(options.reduceOp, tensors[0])
+        start = partial(transfers.all_reduce, options.reduceOp)
+        return self._issue(Transfer("all_reduce", [], tensors, start), options)
+
+    def reduce(self, tensors: Tensors, options: Any) -> Any:
+        refusals.contiguous(refusals.only(tensors))
+        refusals.reduction(options.reduceOp, tensors[0])
+        sides = ([], tensors) if refusals.root(options.rootRank, self._size) == self._rank else (tensors, [])
+        return self._issue(Transfer("reduce", *sides, partial(transfers.reduce, options.reduceOp)), options)
+
+    def broadcast(self, tensors: Tensors, options: Any) -> Any:
+        refusals.contiguous(refusals.only(tensors))
+        sides = (tensors, []) if refusals.root(options.rootRank, self._size) == self._rank else ([], tensors)
+        return self._issue(
+            Transfer("broadcast", *sides, partial(transfers.broadcast, options.rootRank)), options
+        )
+
+    def allgather(self, outputs: list[Tensors], inputs: Tensors, options: Any) -> Any:
+        refusals.contiguous(refusals.only(inputs))
+        refusals.one_for_each(outputs[0], self._size)
+        refusals.whole_and_part(outputs[0][self._rank], inputs[0], 1)
+        return self._issue(Transfer("all_gather", inputs, outputs[0], transfers.all_gather), options)
+
+    def _allgather_base(self, output: Tensor, part: Tensor, options: Any) -> Any:
+        refusals.contiguous(part, output)
+        return self.allgather_into_tensor_coalesced([output], [part], options)
+
+    def allgather_into_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, options: Any) -> Any:
+        refusals.dense(*inputs, *outputs)
+        batch = []
+        for output, part in zip(outputs, inputs, strict=True):
+            refusals.whole_and_part(output, part, self._size)
+            batch.append(Transfer("all_gather", [part], [output], transfers.all_gather_into))
+        return self._together(batch, options)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], options: Any) -> Any:
+        refusals.contiguous(refusals.only(outputs))
+        refusals.one_for_each(inputs[0], self._size)
+        refusals.whole_and_part(inputs[0][self._rank], outputs[0], 1)
+        refusals.reduction(options.reduceOp, outputs[0])
+        start = partial(transfers.reduce_scatter, options.reduceOp, True)
+        return self._issue(Transfer("reduce_scatter", inputs[0], outputs, start), options)
+
+    def _reduce_scatter_base(self, output: Tensor, whole: Tensor, options: Any) -> Any:
+        return self.reduce_scatter_tensor_coalesced([output], [whole], options)
+
+    def reduce_scatter_tensor_coalesced(self, outputs: Tensors, inputs: Tensors, options: Any) -> Any:
+        refusals.dense(*inputs, *outputs)
+        batch, start = [], partial(transfers.reduce_scatter, options.reduceOp, False)
+        for output, whole in zip(outputs, inputs, strict=True):
+            refusals.whole_and_part(whole, output, self._size)
+            refusals.reduction(options.reduceOp, output)
+            batch.append(Transfer("reduce_scatter", [whole], [output], start))
+        return self._together(batch, options)
+
+    def _roots_list(self, lists: list[Tensors], like: Tensor, root: int) -> Tensors:
+        parts = lists[0] if refusals.root(root, self._size) == self._rank else []
+        if root == self._rank:
+            refusals.one_for_each(parts, self._size, like)
+        refusals.dense(like, *parts)
+        return parts
+
+    def gather(self, outputs: list[Tensors], inputs: Tensors, options: Any) -> Any:
+        parts = self._roots_list(outputs, refusals.only(inputs), options.rootRank)
+        return self._issue(
+            Transfer("gather", inputs, parts, partial(transfers.gather, options.rootRank)), options
+        )
+
+    def gather_into_tensor(self, output: Tensor, part: Tensor, options: Any) -> Any:
+        if is_root := options.rootRank == self._rank:
+            refusals.contiguous(output)
+            refusals.whole_and_part(output, part, self._size)
+        return self.gather([list(output.view(self._size, *part.shape))] if is_root else [], [part], options)
+
+    def scatter(self, outputs: Tensors, inputs: list[Tensors], options: Any) -> Any:
+        parts = self._roots_list(inputs, refusals.only(outputs), options.rootRank)
+        return self._issue(
+            Transfer("scatter", parts, outputs, partial(transfers.scatter, options.rootRank)), options
+        )
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, options: Any) -> Any:
+        refusals.contiguous(*outputs, *inputs)
+        for parts in outputs, inputs:
+            refusals.one_for_each(parts, self._size)
+        return self._issue(Transfer("all_to_all", inputs, outputs, transfers.all_to_all), options)
+
+    def alltoall_base(self, output: Tensor, whole: Tensor, expected: Any, sent: Any, options: Any) -> Any:
+        refusals.contiguous(output, whole)
+        sizes = (
+            refusals.split_bytes(whole, sent, self._size),
+            refusals.split_bytes(output, expected, self._size),
+        )
+        start = partial(transfers.all_to_all_single, *sizes)
+        return self._issue(Transfer("all_to_all", [whole], [output], start), options)
+
+    def send(self, tensors: Tensors, peer: int) -> Any:
+        return self._message("send", tensors, [], peer)
+
+    def recv(self, tensors: Tensors, peer: int) -> Any:
+        return self._message("recv", [], tensors, peer)
+
+    def _message(self, op: str, reads: Tensors, writes: Tensors, peer: int) -> Any:
+        refusals.dense(refusals.only(reads or writes))
+        if not 0 <= peer < self._size or (peer == self._rank and self._batch is None):
+            raise dist.DistBackendError(
+                f"NCCL error: invalid usage. Rank {self._rank} cannot {op} with {peer}."
+            )
+        if self._batch is not None or (_MODERN and self._eager_device is not None):
+            return self._issue(Transfer(op, reads, writes, partial(getattr(transfers, op), peer)))
+        start = partial(getattr(transfers, op), int(peer > self._rank))
+        return self._issue(Transfer(op, reads, writes, start), peer=peer)
+
+    def barrier(self, options: Any) -> Any:
+        used = [device for _, device in self._communicators]
+        device = [*options.device_ids, *used, self._members[self._rank] % native.device_count()][0]
+        start = partial(transfers.all_reduce, dist.ReduceOp(dist.ReduceOp.SUM))
+        return self._issue(Transfer("barrier", [], [torch.zeros(1, device=f"cuda:{device}")], start), options)
+
+    def connect_eagerly(self, device: torch.device) -> None:
+        if self._eager_device is None:
+            self._eager_device = device.index
+            communicator = self._communicator(device.index)
+            communicator.name = runtime.listener.name_group(self.description, self._members)
+            communicator.create()
+
+    def split(self, store: dist.Store, ranks: Sequence[int], given: Any) -> Any:
+        self._splits += 1
+        if self._rank not in ranks:
+            return None
+        options = self.copy_options()
+        options._timeout, options.global_ranks_in_group = (
+            given._timeout,
+            [self._members[rank] for rank in ranks],
+        )
+        part = native.ProcessGroupNCCL(store, ranks.index(self._rank), len(ranks), options)
+        part._group.connect_eagerly(torch.device("cuda", self._eager_device))
+        return part
+
+    def copy_options(self) -> Options:
+        return copy.deepcopy(self.options)
+
+    def sequence_number(self) -> int:
+        return self._calls
+
+    def flush(self) -> None:
+        for communicator in self._communicators.values():
+            communicator.flush()
+
+    def abort(self) -> None:
+        for communicator in list(self._communicators.values()):
+            communicator.abort()
+
+
+def _with_own_messages_paired(batch: list[Transfer], rank: int) -> list[Transfer]:
+    """gloo cannot send a rank's message to itself."""
+    own = [each for each in batch if each.op in ("send", "recv") and each.start.args == (rank,)]  # type: ignore[attr-defined]
+    sends, receives = ([each for each in own if each.op == op] for op in ("send", "recv"))
+    if len(sends) != len(receives):
+        raise dist.DistBackendError(
+            "NCCL error: invalid usage. A send to oneself needs its recv in the batch."
+        )
+    copies = [
+        Transfer("send", a.reads, b.writes, transfers.to_self) for a, b in zip(sends, receives, strict=True)
+    ]
+    return [each for each in batch if not any(each is mine for mine in own)] + copies
+
+
+def install() -> None:
+    backend = native.ProcessGroupNCCL
+    backend.Options, backend.NCCLConfig = Options, SimpleNamespace
+    backend.options = property(lambda self: self._group.options)
+    backend.comm_split_count = lambda self: self._group._splits
+    backend._is_initialized = lambda self: bool(self._group._communicators)
+    backend.perform_nocolor_split = backend._group_start = backend._group_end = lambda *args: None
+    backend._set_default_timeout = lambda self, timeout: setattr(self._group, "_timeout", timeout)
+    c10d: Any = dist.distributed_c10d
+    for module in dist, c10d, torch._C._distributed_c10d:
+        vars(module)["ProcessGroupNCCL"] = backend
+    c10d._NCCL_AVAILABLE, c10d.default_pg_nccl_timeout = True, timedelta(minutes=10)

@@ -1,0 +1,56 @@
+"""`torch.cuda.Stream` and `Event`, on torch's own device-neutral ones."""
+
+from typing import Any
+
+import torch
+
+from harness.emulation.runtime import native
+
+
+def index_of(device: Any = None) -> int:
+    found = device if device is None or isinstance(device, int) else torch.device(device).index
+    return int(native.current_device() if found is None or found < 0 else found)
+
+
+class Stream(torch.Stream):
+    priority = 0
+
+    def __new__(cls, device: Any = None, priority: int = 0, **known: Any) -> "Stream":
+        torch.cuda._lazy_init()
+        return super().__new__(cls, **known or {"device": torch.device("cuda", index_of(device))})
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @property
+    def cuda_stream(self) -> int:
+        return self.stream_id
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    def record_event(self, event: Any = None) -> Any:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: Any) -> None:
+        self.wait_event(stream.record_event())
+
+
+class Event(torch.Event):
+    def __new__(cls, enable_timing: bool = False, *args: Any, **kwargs: Any) -> "Event":
+        return super().__new__(cls, device="cuda", enable_timing=enable_timing)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def record(self, stream: Any = None) -> None:
+        super().record(stream or torch.cuda.current_stream())
+
+    def wait(self, stream: Any = None) -> None:
+        super().wait(stream or torch.cuda.current_stream())

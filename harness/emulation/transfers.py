@@ -1,0 +1,128 @@
+"""Each of NCCL's operations as calls of gloo. Like NCCL, they see memory in its order, and not shapes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_Op: Any = dist.ReduceOp.RedOpType
+Tensors = list[Tensor]
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.as_strided((tensor.numel(),), (1,))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return _flat(tensor).view(torch.uint8)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([_bytes(part.contiguous()) for part in parts])
+
+
+def _spread(data: Tensor, parts: Sequence[Tensor]) -> None:
+    for part, piece in zip(parts, data.split([part.nbytes for part in parts]), strict=True):
+        if part.numel():
+            part.copy_(piece.view(part.dtype).view(part.shape))
+
+
+def _reduced(gloo: Any, values: Tensor, op: Any) -> Tensor:
+    """In place. NCCL scales floats before it sums them, so that an average cannot overflow."""
+    kind, factor = op.__getstate__()
+    kind, options = _Op(kind), dist.AllreduceOptions()
+    if values.dtype == torch.bool:
+        values, kind = values.view(torch.uint8), _Op.MAX if kind == _Op.SUM else kind
+    if kind == _Op.PREMUL_SUM:
+        values.mul_(factor)
+    elif kind == _Op.AVG and values.is_floating_point():
+        values.div_(gloo.size())
+    options.reduceOp = dist.ReduceOp(_Op.SUM if kind in (_Op.AVG, _Op.PREMUL_SUM) else kind)
+    gloo.allreduce([values], options).wait()
+    if kind == _Op.AVG and not values.is_floating_point():
+        values.div_(gloo.size(), rounding_mode="trunc")
+    return values
+
+
+def all_reduce(op: Any, gloo: Any, reads: Tensors, writes: Tensors) -> None:
+    for tensor in writes:
+        _reduced(gloo, _flat(tensor), op)
+
+
+def reduce(op: Any, gloo: Any, reads: Tensors, writes: Tensors) -> None:
+    total = _reduced(gloo, _flat((reads or writes)[0]).clone(), op)
+    for tensor in writes:
+        _bytes(tensor).copy_(_bytes(total))
+
+
+def reduce_scatter(op: Any, listed: bool, gloo: Any, reads: Tensors, writes: Tensors) -> None:
+    (result,), rank = writes, gloo.rank()
+    parts = [_flat(part.contiguous() if listed else part) for part in reads]
+    start = sum(map(len, parts[:rank])) if listed else rank * len(_flat(result))
+    _bytes(result).copy_(_bytes(_reduced(gloo, torch.cat(parts), op)[start:][: len(_flat(result))]))
+
+
+def broadcast(root: int, gloo: Any, reads: Tensors, writes: Tensors) -> Any:
+    options = dist.BroadcastOptions()
+    options.rootRank = root
+    return gloo.broadcast([_bytes((reads or writes)[0])], options)
+
+
+def all_gather_into(gloo: Any, reads: Tensors, writes: Tensors) -> Any:
+    # The input may be a part of the output.
+    return gloo._allgather_base(_bytes(writes[0]), _bytes(reads[0]).clone())
+
+
+def exchange(sent: Sequence[int], expected: Sequence[int], gloo: Any, data: Tensor) -> Tensor:
+    """Sizes are in bytes, by member."""
+    received = data.new_empty(sum(expected))
+    gloo.alltoall_base(received, data, list(expected), list(sent), dist.AllToAllOptions()).wait()
+    return received
+
+
+def all_gather(gloo: Any, reads: Tensors, writes: Tensors) -> None:
+    mine, sizes = _bytes(reads[0]), [part.nbytes for part in writes]
+    _spread(exchange([len(mine)] * gloo.size(), sizes, gloo, mine.repeat(gloo.size())), writes)
+
+
+def all_to_all(gloo: Any, reads: Tensors, writes: Tensors) -> None:
+    sent, expected = ([part.nbytes for part in parts] for parts in (reads, writes))
+    _spread(exchange(sent, expected, gloo, _joined(reads)), writes)
+
+
+def all_to_all_single(
+    sent: list[int], expected: list[int], gloo: Any, reads: Tensors, writes: Tensors
+) -> None:
+    _bytes(writes[0]).copy_(exchange(sent, expected, gloo, _bytes(reads[0])))
+
+
+def _only(root: int, size: int, gloo: Any) -> list[int]:
+    return [size * (rank == root) for rank in range(gloo.size())]
+
+
+def gather(root: int, gloo: Any, reads: Tensors, writes: Tensors) -> None:
+    mine = _bytes(reads[0])
+    received = exchange(_only(root, len(mine), gloo), [len(mine) * bool(writes)] * gloo.size(), gloo, mine)
+    for part, piece in zip(writes, received.tensor_split(len(writes) or 1), strict=False):
+        _bytes(part).copy_(piece)
+
+
+def scatter(root: int, gloo: Any, reads: Tensors, writes: Tensors) -> None:
+    mine = _bytes(writes[0])
+    data = torch.cat([mine[:0], *map(_bytes, reads)])
+    mine.copy_(exchange([len(mine) * bool(reads)] * gloo.size(), _only(root, len(mine), gloo), gloo, data))
+
+
+def send(peer: int, gloo: Any, reads: Tensors, writes: Tensors) -> Any:
+    return gloo.send([_bytes(reads[0])], peer, 0)
+
+
+def recv(peer: int, gloo: Any, reads: Tensors, writes: Tensors) -> Any:
+    return gloo.recv([_bytes(writes[0])], peer, 0)
+
+
+def to_self(gloo: Any, reads: Tensors, writes: Tensors) -> None:
+    _bytes(writes[0]).copy_(_bytes(reads[0]))
