@@ -4,6 +4,9 @@ import os
 
 from hypothesis import settings
 
+# One seed needs only one fork server, which halves the start-up of each inner session.
+os.environ.setdefault("PYTHONHASHSEED", "0")
+
 pytest_plugins = ["pytester", "tests.support.subjects"]
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)

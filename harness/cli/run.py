@@ -8,11 +8,15 @@ from typing import Any
 
 import click
 
+from harness import backends
+from harness.emulation.sizes import in_units
 from harness.errors import BackendUnavailable, RunError
 from harness.launch.api import launch
 from harness.launch.local.launcher import LocalLauncher
 from harness.launch.options import FLAGGED, SWITCH, WORDS, Option, Options
+from harness.launch.outcome import RunOutcome
 from harness.launch.rank.script import run_script
+from harness.wording import name_ranks, rank_table
 
 
 def _parameter(option: Option) -> click.Option:
@@ -47,7 +51,10 @@ def command(
     for schedule in range(1, schedules + 1) if schedules else [None]:
         try:
             options = Options(timeout=math.inf).but(**settings).but(schedule=schedule)
-            report = launch(body, options, LocalLauncher(makes_world=False)).report()
+            outcome = launch(body, options, LocalLauncher(makes_world=False))
+            report = outcome.report()
+            for line in _summary(outcome, passed=not report):
+                click.echo(line)
         except (ValueError, BackendUnavailable, OSError) as error:
             raise click.UsageError(str(error)) from error
         except RunError as error:
@@ -55,3 +62,20 @@ def command(
         if report:
             click.echo(report if schedule is None else f"{report}\n\nReplay with --schedule={schedule}")
             sys.exit(1)
+
+
+def _summary(outcome: RunOutcome, passed: bool) -> list[str]:
+    lines, backend = [], backends.named(outcome.backend)
+    if passed and outcome.groupless:
+        who = (
+            "The script"
+            if len(outcome.groupless) == outcome.world_size
+            else name_ranks(outcome.groupless).capitalize()
+        )
+        lines.append(f"{who} never made a process group, so nothing distributed was checked.")
+        if outcome.backend == "gloo":
+            lines.append("If it looked for a GPU and found none, try --backend emulated.")
+    if outcome.peak_memory:
+        peaks = {rank: [in_units(size)] for rank, size in sorted(outcome.peak_memory.items())}
+        lines.append(f"Peak memory allocated on {backend.label}:\n{rank_table(peaks)}")
+    return lines

@@ -9,6 +9,7 @@ from harness.emulation import runtime
 from harness.emulation.attention import choose_attention
 from harness.emulation.nccl import Group as make_group
 from harness.emulation.runtime import Access, Line, StreamOwner, native, stream_owners
+from harness.emulation.sizes import in_units
 from harness.emulation.unsupported import refuse
 from harness.emulation.workers import run_later
 
@@ -45,9 +46,3 @@ def out_of_memory(device: int, wanted: int, site: Any, blocks: list[tuple[Any, i
         *(f"  {in_units(size):>11}  {line}" for line, size in held.most_common(_MOST_HOLDERS)),
     ]
     return "\n".join(lines)
-
-
-def in_units(size: int) -> str:
-    units = "bytes", "KiB", "MiB", "GiB", "TiB"
-    power = min(max(size.bit_length() - 1, 0) // 10, len(units) - 1)
-    return f"{size / 1024**power:.{2 if power else 0}f} {units[power]}"

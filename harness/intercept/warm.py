@@ -8,6 +8,8 @@ from harness.frames import show_site
 from harness.intercept import chain, tap
 from harness.wording import spans
 
+open_blocks = 0  # ranks that are launched inside one get a block of their own
+
 
 class _FirstUses(chain.Interceptor):
     def __init__(self) -> None:
@@ -26,10 +28,13 @@ class _FirstUses(chain.Interceptor):
 @contextmanager
 def expect_warm_groups() -> Iterator[None]:
     """Raise `ColdGroup` on leaving the block if any thread first used a group inside it."""
+    global open_blocks
     tap.add(first_uses := _FirstUses())
+    open_blocks += 1
     try:
         yield
     finally:
+        open_blocks -= 1
         chain.remove(first_uses)
     if first_uses.error:
         raise RunError("expect_warm_groups failed, so it checked nothing.") from first_uses.error

@@ -61,6 +61,7 @@ class Excuse(Enum):
 
     SKIPPED = "skipped"
     XFAILED = "xfailed"
+    EXITED = "called pytest.exit"
 
 
 class Failed(NamedTuple):
@@ -79,6 +80,13 @@ class Broke(NamedTuple):
     report: str
 
 
+class Unhandled(NamedTuple):
+    """An exception that Python only prints: one that ended a thread, or was raised in a finaliser."""
+
+    in_thread: bool
+    text: str
+
+
 class Died(NamedTuple):
     time: float
     how: str
@@ -88,3 +96,4 @@ class Died(NamedTuple):
 class Done(NamedTuple):
     value: bytes | None  # pickled; None after a failure
     peak_memory: int | None = None
+    made_a_group: bool = True

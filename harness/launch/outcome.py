@@ -7,7 +7,7 @@ from typing import Any
 
 from harness import backends
 from harness.errors import Finding, Mismatch, RankDied, RunError, add_note
-from harness.launch.messages import Died, Failed
+from harness.launch.messages import Died, Excuse, Failed, Unhandled
 from harness.wording import fold, name_ranks, rank_table
 
 _DEATH_IS_HEARD_LATE = 0.1  # its peers can report the broken connection sooner
@@ -30,6 +30,9 @@ class RunOutcome:
     verdict_time: float = math.inf  # if the verdict is about one moment, which a failure may follow
     findings: dict[Finding, list[int]] = field(default_factory=dict)  # with their ranks
     peak_memory: dict[int, int] = field(default_factory=dict)
+    unhandled: list[Unhandled] = field(default_factory=list)
+    groupless: list[int] = field(default_factory=list)  # ranks that ended without making a process group
+    verdict_follows_xfail: bool = False  # the ranks that failed as expected account for all of it
     in_step: bool = False  # every rank came to its end, and no call was left open
 
     def add(self, rank: int, trouble: Trouble) -> None:
@@ -39,6 +42,11 @@ class RunOutcome:
 
     def has_failed(self) -> bool:
         return not all(map(_excused, self.failures.values()))
+
+    def xfailed(self) -> set[int]:
+        return {
+            rank for rank, each in self.failures.items() if getattr(each, "excused", None) is Excuse.XFAILED
+        }
 
     def own_failures(self) -> set[int]:
         return {rank for rank, trouble in self.failures.items() if not _knock_on(trouble)}

@@ -85,7 +85,7 @@ def dumps_body(body: object) -> tuple[bytes, set[str]]:
     try:
         return _dumps(body)
     except Exception as error:
-        culprit = _unpicklable(getattr(body, "args", ()))
+        culprit = _unpicklable(getattr(body, "given", getattr(body, "args", ())))
         raise TypeError(f"{culprit} cannot be pickled to send to the ranks: {error}") from error
 
 
@@ -137,6 +137,8 @@ def failure_of(error: BaseException) -> Failed:
     BaseException.with_traceback(error, frames)  # assignment would fail on a frozen dataclass
     kinds = {kind.__name__ for kind in type(error).__mro__}
     excused = next((_EXCUSES[kind] for kind in kinds & _EXCUSES.keys()), None)
+    if type(error).__name__ == "Exit" and getattr(error, "returncode", None) == 0:
+        excused = Excuse.EXITED
     text = "".join(traceback.format_exception(error))
     return Failed(now, summarise(error), text, _pickled(error), excused, is_knock_on(error), wants_gpu(error))
 

@@ -11,10 +11,12 @@ from harness import backends, clock
 from harness.backends import flight_recorder
 from harness.errors import Finding, Mismatch, RunError, RunTimeout
 from harness.launch.caller import Caller
-from harness.launch.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest
+from harness.launch.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Unhandled
 from harness.launch.options import Options
 from harness.launch.outcome import RunOutcome
 from harness.watch import report
+from harness.watch.judge.ledger import differences
+from harness.watch.judge.verdict import deadlocked
 from harness.watch.records import RankState, Span, call_of
 from harness.watch.trace import Trace
 from harness.watch.watcher import Watcher
@@ -93,7 +95,7 @@ class _Supervisor:
                     break
             elif len(self._over) == self._size and (not self._ledger.open or self._watcher.nothing_abandoned):
                 break
-            if self._options.watch and (verdict := self._watcher.tick(now)):
+            if self._options.watch and (verdict := self._watcher.tick(now)) and self._is_the_end():
                 outcome.verdict = type(verdict)(f"{verdict}{self._flight_recorder()}{self._caveat}")
                 break
             if now > deadline:
@@ -107,11 +109,25 @@ class _Supervisor:
         elif meeting := self._ledger.mismatch:
             states = self._ask_everyone()
             outcome.verdict = Mismatch(report.mismatch(self._ledger, meeting, states) + self._caveat)
+            others = {rank: call for rank, call in meeting.items() if rank not in outcome.xfailed()}
+            outcome.verdict_follows_xfail = not any(differences(call, others) for call in others.values())
             outcome.verdict_time = sorted(call.time for call in meeting.values())[1]
         outcome.in_step = len(self._over) == self._size and not self._ledger.open
         for rank in set() if outcome.in_step else set(self._ranks.lost()) - outcome.own_failures():
             outcome.failures[rank] = Died(clock.now(), "went silent: its process or node is lost", [])
         return outcome
+
+    def _is_the_end(self) -> bool:
+        """The peers of a rank that failed as expected are bound to be left waiting. Others may yet fail."""
+        if not (xfailed := self._outcome.xfailed()):
+            return True
+        states = self._watcher.states
+        others = {rank: state for rank, state in states.items() if rank not in xfailed}
+        stuck = deadlocked(self._ledger, states, self._size)
+        follows = not deadlocked(self._ledger, others, self._size)
+        is_the_end = not follows or len(self._over | stuck.keys()) == self._size
+        self._outcome.verdict_follows_xfail = follows and is_the_end
+        return is_the_end
 
     def _has_seen_enough(self, waited: float) -> bool:
         if len(self._over) == self._size:
@@ -153,6 +169,8 @@ class _Supervisor:
                             self._outcome.verdict_time,
                             -math.inf if not self._outcome.has_failed() else clock.now(),
                         )
+                case Unhandled():
+                    self._outcome.unhandled.append(message)
                 case Failed():
                     self._outcome.add(rank, message)
                 case Died():
@@ -160,6 +178,7 @@ class _Supervisor:
                     self._over.add(rank)
                 case Done():
                     self._outcome.values[rank] = message.value
+                    self._outcome.groupless += [rank] * (not message.made_a_group)
                     if message.peak_memory is not None:
                         self._outcome.peak_memory[rank] = message.peak_memory
                     self._over.add(rank)

@@ -6,7 +6,8 @@ import random
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,14 @@ from typing import Any
 import pytest
 
 from harness import backends, clock
-from harness.errors import BackendUnavailable
+from harness.errors import BackendUnavailable, WrongHardware
 from harness.launch.messages import Failed
 from harness.launch.options import Options
 from harness.launch.outcome import RunOutcome
 from harness.launch.torchrun.cluster import Cluster
 from harness.launch.torchrun.launcher import TorchrunLauncher
 from harness.plugin import fixtures, marked, marks, phases, settings
-from harness.plugin.item_caller import CALLER
+from harness.plugin.item_caller import CALLER, ItemCaller
 from harness.plugin.rank_side import Runner, share_hypothesis_seed
 from harness.wording import fold, name_ranks
 
@@ -31,7 +32,9 @@ class InPlace(Runner):
         super().__init__()
         self._config, self._options = config, settings.options(config)
         self._terminal = os.fdopen(os.dup(1), "w")  # a stuck test leaves pytest's capture switched on
-        self._cluster = Cluster(self._options.backend, partial(print, file=self._terminal, flush=True))
+        self._cluster = Cluster(
+            self._options.backend, self._options.timeout, partial(print, file=self._terminal, flush=True)
+        )
         self._last = TorchrunLauncher(self._cluster, last=True)
         self._item: pytest.Item | None = None
         if self._cluster.rank != 0:
@@ -56,7 +59,7 @@ class InPlace(Runner):
         chosen = {item.nodeid: item for item in items if self._fits(item)}
         self._config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in chosen])
         try:
-            backend = self._last.place(Options(cluster.size)).backend
+            backend = self._last.place(self._options.but(world_size=cluster.size)).backend
         except BackendUnavailable as error:
             backend = f"none ({error})"
         errors = items[0].session.testsfailed if items else 0
@@ -67,12 +70,19 @@ class InPlace(Runner):
             cluster.end(problem, speaks=cluster.rank == 0)
         items[:] = [chosen[nodeid] for nodeid in lists[0]]
         for item in items:
-            if marks.lacks_nccl(item, backend):
-                item.add_marker(pytest.mark.skip(reason=marks.NEEDS_NCCL))
+            try:
+                if marks.world_size_mark(item):
+                    ItemCaller(item).placed(self._last.place(marked.options_of(item, self._options)))
+                elif marks.lacks_nccl(item, backend):
+                    raise WrongHardware(marks.NEEDS_NCCL)
+            except WrongHardware as error:
+                item.add_marker(pytest.mark.skip(reason=str(error)))
+            except (BackendUnavailable, TypeError, ValueError) as error:
+                raise pytest.UsageError(f"{item.nodeid}: {error}") from None
 
     def _fits(self, item: pytest.Item) -> bool:
         if not marks.world_size_mark(item):
-            return marks.uses_ranks_fixture(item)
+            return marks.is_multi_rank(item)
         try:
             return bool(marks.size_of(item) == self._cluster.size)
         except ValueError as error:
@@ -102,7 +112,7 @@ class InPlace(Runner):
                 item.session._setupstate.teardown_exact(None)
             return leavings
 
-        return self._close(item, body, marked.options_of(item))
+        return self._close(item, body, marked.options_of(item, item.stash[CALLER].options()))
 
     def _run_caller(self, item: pytest.Item, nextitem: pytest.Item | None) -> RunOutcome:
         """A test that calls `ranks.run`. Each call is a round, and a last one compares the verdicts."""
@@ -118,28 +128,36 @@ class InPlace(Runner):
                 self._last.round.agent.fail(failure)
             return leavings
 
-        return self._close(item, tell, Options(size, self._options.timeout))
+        return self._close(item, tell, Options(size, self._options.timeout, self._options.backend))
 
     def _close(self, item: pytest.Item, body: Callable[[], object], options: Options) -> RunOutcome:
-        outcome = self._last.launch(body, options, self._last.place(options).backend, item.stash[CALLER])
-        item.stash[CALLER].finished(outcome)
-        return outcome
+        try:
+            backend = self._last.place(options).backend
+        except WrongHardware:  # it was marked to skip, which any backend can do
+            backend = "gloo"
+        return self._last.launch(body, options, backend, item.stash[CALLER])
 
     def _ensure_world(self) -> None:
         if self._last.round and self._item:
             self._last.round.ensure_world()
-            self._item.stash[CALLER].backends.add(self._last.place(Options(self._cluster.size)).backend)
+            self._item.stash[CALLER].backends.add(self._last.round.agent.backend.name)
 
-    @pytest.hookimpl(tryfirst=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
-        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
-    ) -> None:
+        self, fixturedef: Any, request: pytest.FixtureRequest
+    ) -> Generator[None, Any, Any]:
         if self._item:
+            node = self._item if pytest.version_tuple >= (8, 1) else self._item.nodeid
             # A session's autouse fixture is where a suite makes its own group, so those go first.
-            autouse = fixturedef.argname in request.session._fixturemanager._getautousenames(self._item)
+            autouse = fixturedef.argname in request.session._fixturemanager._getautousenames(node)  # type: ignore[arg-type]
             built_in = fixturedef.func.__module__.startswith("_pytest.")
             if not (built_in or (autouse and fixturedef.scope == "session")):
                 self._ensure_world()
+        before = set(threading.enumerate())
+        value = yield
+        if self._last.round and fixturedef.scope != "function":  # its threads may outlast the test
+            self._last.round.earlier_threads |= set(threading.enumerate()) - before
+        return value
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_call(self) -> None:
@@ -166,6 +184,7 @@ class InPlace(Runner):
     def _log(self, item: pytest.Item, outcome: RunOutcome, seconds: float, is_marked: bool) -> None:
         def verdict() -> None:
             __tracebackhide__ = True
+            item.stash[CALLER].finished(outcome)
             if phases.is_raised_in_caller(outcome):
                 outcome.results()
 
@@ -179,7 +198,9 @@ class InPlace(Runner):
         phases.pass_on_leavings(item, outcome)
         item._report_sections.clear()  # they come back labelled, with the other ranks'
         log(lambda: None, "setup")
-        vars(item)["amend_report"] = lambda report: phases.merge_into(report, outcome, item.config, is_marked)
+        vars(item)["amend_report"] = lambda report, call: phases.merge_into(
+            report, call, outcome, item.config, is_marked
+        )
         log(verdict, "call")
         del vars(item)["amend_report"]
         log(lambda: None, "teardown")

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shlex
+import warnings
 import zlib
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ from harness.plugin import marks, settings
 
 # Beside the backends' names in a report's `ranks_backends`, which xdist carries over.
 FELL_BACK, TOO_FEW_GPUS = "fallback", "skipped"
+_UNHANDLED = {
+    True: ("threadexception", pytest.PytestUnhandledThreadExceptionWarning),
+    False: ("unraisableexception", pytest.PytestUnraisableExceptionWarning),
+}
 
 
 class ItemCaller(Caller):
@@ -57,9 +62,17 @@ class ItemCaller(Caller):
     def finished(self, outcome: RunOutcome) -> None:
         super().finished(outcome)
         self._verdict = str(outcome.verdict) if outcome.verdict else self._verdict
+        for in_thread, text in () if outcome.has_failed() or outcome.verdict else outcome.unhandled:
+            plugin, category = _UNHANDLED[in_thread]
+            if self._config.pluginmanager.has_plugin(plugin):
+                warnings.warn(category(text), stacklevel=1)
 
     def sign(self, report: pytest.TestReport) -> None:
         if self.backends and (report.when != "setup" or not report.passed):
+            # For junit, which takes them from the teardown's report.
+            labels = [("mesh-harness", "emulated GPUs")] * ("emulated" in self.backends)
+            for properties in self._item.user_properties, report.user_properties:
+                properties += [label for label in labels if label not in properties]
             vars(report)["ranks_backends"], self.backends = sorted(self.backends), set()
             if report.failed:
                 self._explain(report)

@@ -18,13 +18,13 @@ from harness.launch.outcome import RunOutcome
 from harness.plugin import marks, phases, rank_side
 
 _SESSION = pytest.StashKey[str]()
-_CANNOT_FORK = pytest.StashKey[bool]()
+_CANNOT_FORK = pytest.StashKey[server_pool.Pool]()
 
 
-def options_of(item: pytest.Item) -> Options:
+def options_of(item: pytest.Item, defaults: Options) -> Options:
     mark = marks.world_size_mark(item)
     assert mark is not None
-    return current().options().but(**mark.kwargs).but(world_size=marks.size_of(item))
+    return defaults.but(**mark.kwargs).but(world_size=marks.size_of(item))
 
 
 def new_folder(item: pytest.Item) -> Path:
@@ -36,22 +36,24 @@ class _CollectingLauncher(LocalLauncher):
     def __init__(self, config: pytest.Config, invocation: rank_side.Invocation) -> None:
         super().__init__()
         self._stash, self._invocation = config.stash, invocation
+        self._session = self._stash.setdefault(_SESSION, uuid.uuid4().hex)  # files change between them
 
     def pack(self, body: object) -> tuple[bytes, dict[str, Any]]:
         return pickle.dumps(body), {}  # the ranks' own pytest imports the modules
 
-    def server(self, options: Options, caller: Caller) -> server_pool.Server:
+    def server(self, options: Options, caller: Caller, pool: server_pool.Pool) -> server_pool.Server:
         """Best is a server that has collected the tests. Failing that, each rank collects for itself."""
-        session = self._stash.setdefault(_SESSION, uuid.uuid4().hex)  # files change between them
-        plain = super().server(options, caller)
-        if options.start_method == "fork" and not self._stash.get(_CANNOT_FORK, False):
+        plain = super().server(options, caller, pool)
+        if options.start_method == "fork" and _CANNOT_FORK not in self._stash:
             try:
-                return server_pool.derived(
-                    rank_side.SERVE, (self._invocation, session, preloads(options)), plain
+                return pool.derived(
+                    rank_side.SERVE, (self._invocation, self._session, preloads(options)), plain
                 )
             except server_pool.CannotServe as problem:
-                caller.announce(f"mesh-harness: each rank collects for itself, which is slower: {problem}")
-                self._stash[_CANNOT_FORK] = True
+                if self._stash.setdefault(_CANNOT_FORK, pool) is pool:  # said once, though two pools find it
+                    caller.announce(
+                        f"mesh-harness: each rank collects for itself, which is slower: {problem}"
+                    )
         return plain
 
 
@@ -69,7 +71,7 @@ class MarkedTest:
     def _run(self) -> None:
         __tracebackhide__ = True
         item, config = self._item, self._item.config
-        options = options_of(item)
+        options = options_of(item, current().options())
         plugins = tuple(
             plugin for plugin in config.invocation_params.plugins or () if isinstance(plugin, str)
         )
@@ -82,8 +84,9 @@ class MarkedTest:
         phases.pass_on_leavings(item, outcome)
         if phases.is_raised_in_caller(outcome):
             outcome.results()
+        phases.fail_as_the_ranks_did(outcome)
 
-    def _amend(self, report: pytest.TestReport) -> None:
+    def _amend(self, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
         outcome, self._outcome = self._outcome, None
         if outcome:
-            phases.merge_into(report, outcome, self._item.config)
+            phases.merge_into(report, call, outcome, self._item.config)

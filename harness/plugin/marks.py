@@ -1,18 +1,27 @@
 """What a test's marks and fixtures ask for, and the items that it expands into."""
 
+import inspect
+from types import CodeType, FunctionType
 from typing import Any
 
 import pytest
 
 from harness import backends
+from harness.frames import Origin, origin
 from harness.plugin import settings
 
 SIZE, SCHEDULE = "_ranks_world_size", "_ranks_schedule"  # the hidden parameters
+# In a suite that was written for a launcher: the size that this process already has. Such tests stay here.
+SUITES_OWN_SIZE = pytest.StashKey[int]()
+_CHECKS = {"assert_trains_like_one_process", "assert_checkpoint_round_trips"}
 NEEDS_NCCL = "needs NCCL, with a GPU for each rank"
 
 
 def world_size_mark(node: pytest.Item) -> pytest.Mark | None:
-    return node.get_closest_marker("world_size") if node.config.getini("ranks_marker") else None
+    mark = node.get_closest_marker("world_size") if node.config.getini("ranks_marker") else None
+    if mark and not mark.kwargs and mark.args == (node.config.stash.get(SUITES_OWN_SIZE, 0),):
+        return None
+    return mark
 
 
 def uses_ranks_fixture(node: Any) -> bool:
@@ -23,7 +32,29 @@ def uses_ranks_fixture(node: Any) -> bool:
 
 
 def is_multi_rank(node: pytest.Item) -> bool:
-    return world_size_mark(node) is not None or uses_ranks_fixture(node)
+    if world_size_mark(node) is not None or uses_ranks_fixture(node):
+        return True
+    return _names_a_check(getattr(node, "function", None), set())
+
+
+def _names_a_check(function: Any, seen: set[object]) -> bool:
+    """Itself, or through the suite's own helpers."""
+    function = inspect.unwrap(function) if isinstance(function, FunctionType) else None
+    if not isinstance(function, FunctionType) or function in seen:
+        return False
+    seen.add(function)
+    if origin(function.__code__.co_filename) is not Origin.USER:
+        return function.__name__ in _CHECKS
+    names = _names_in(function.__code__)
+    return bool(names & _CHECKS) or any(
+        _names_a_check(function.__globals__.get(name), seen) for name in names
+    )
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(
+        *(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+    )
 
 
 def lacks_nccl(item: pytest.Item, backend: str) -> bool:

@@ -8,12 +8,13 @@ import pytest
 from _pytest._code.code import ReprEntryNative, ReprExceptionInfo, ReprFileLocation, ReprTraceback
 
 from harness import clock
-from harness.errors import Deadlock, Mismatch, RunError
+from harness.errors import RunError
 from harness.launch import pickling
 from harness.launch.messages import Died, Excuse, Failed
 from harness.launch.outcome import RunOutcome
 from harness.wording import name_ranks
 
+_WEIGHTS = [None, Excuse.XFAILED, Excuse.SKIPPED, Excuse.EXITED]  # whose report stands for the test
 _PHASES = {"setup": " in set-up", "teardown": " in teardown"}
 
 
@@ -27,10 +28,10 @@ class Leavings(NamedTuple):
 
 
 def failure_in(
-    report: pytest.TestReport, error: BaseException | None, config: pytest.Config, expects_failure: bool
+    report: pytest.TestReport, error: BaseException | None, config: pytest.Config
 ) -> Failed | None:
     """A phase that did not pass, as a message. A pass against an xfail mark is a pass here."""
-    if error is None and (report.passed or expects_failure):
+    if report.passed or (error is None and report.longreprtext.startswith("[XPASS(strict)]")):
         return None
     excused = None if report.failed else Excuse.XFAILED if hasattr(report, "wasxfail") else Excuse.SKIPPED
     summary = pickling.summarise(error) if error else report.longreprtext.strip().rpartition("\n")[2]
@@ -59,12 +60,14 @@ def is_raised_in_caller(outcome: RunOutcome) -> bool:
     """Whether the result is one of the harness's own errors, rather than a report from a rank."""
     causes = outcome.causes()
     if outcome.verdict_leads():
-        # The peers of a rank that failed as expected are bound to be left waiting.
-        xfailed = any(
-            isinstance(trouble, Failed) and trouble.excused is Excuse.XFAILED for _, trouble in causes
-        )
-        return not (xfailed and isinstance(outcome.verdict, Deadlock | Mismatch))
+        return bool(outcome.broken) or not outcome.verdict_follows_xfail
     return bool(causes) and (isinstance(causes[0][1], Died) or _report_data(causes[0][1]) is None)
+
+
+def fail_as_the_ranks_did(outcome: RunOutcome) -> None:
+    """So that hooks in the caller, such as one that stops a class at its first failure, see an exception."""
+    if outcome.has_failed():
+        pytest.fail(getattr(outcome.causes()[0][1], "summary", ""), pytrace=False)
 
 
 def _report_data(trouble: Failed) -> dict[str, Any] | None:
@@ -93,7 +96,11 @@ def pass_on_leavings(item: pytest.Item, outcome: RunOutcome) -> None:
 
 
 def merge_into(
-    report: pytest.TestReport, outcome: RunOutcome, config: pytest.Config, name_all: bool = True
+    report: pytest.TestReport,
+    call: pytest.CallInfo[None],
+    outcome: RunOutcome,
+    config: pytest.Config,
+    name_all: bool = True,
 ) -> None:
     """Make the caller's report say what the ranks said."""
     leavings = _leavings(outcome)
@@ -104,11 +111,16 @@ def merge_into(
         if report.failed and isinstance(error := outcome.error(), RunError):
             report.longrepr = _as_failure(str(error), report)  # the caller's traceback would say nothing
         return
-    causes = sorted(outcome.causes(), key=lambda cause: getattr(cause[1], "excused", None) is Excuse.SKIPPED)
+    if call.excinfo and not outcome.has_failed():  # the caller's own, such as a warning that is an error
+        return
+    causes = sorted(outcome.causes(), key=lambda cause: _WEIGHTS.index(getattr(cause[1], "excused", None)))
     if not causes:
         data = next((left.unexpected_pass for left in leavings.values() if left.unexpected_pass), None)
-        if data and report.passed:
+        if data:
             _copy_outcome(report, data, config)
+        else:  # the suite's hooks have judged it on the ranks, where its state is
+            report.outcome, report.longrepr = "passed", None
+            vars(report).pop("wasxfail", None)
         return
     ranks, trouble = causes[0]
     assert isinstance(trouble, Failed)

@@ -10,27 +10,26 @@ import warnings
 import zlib
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pytest
+from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.runner import runtestprotocol
-from _pytest.skipping import xfailed_key
 
 from harness.launch import pickling
 from harness.launch.local import fork_server
 from harness.launch.local.wire import Channel
 from harness.launch.messages import Failed, Ready
+from harness.launch.rank import exiting
 from harness.plugin import fixtures, phases, settings
 
 SERVE = f"{__name__}:collect_and_serve"
 
-# What selects, distributes, records or debugs tests has been done by the caller's pytest.
+# The caller's pytest distributes, records and debugs. -m and -k stay, because a conftest may read them.
 _OVERRIDES: dict[str, Any] = {
     "capture": "no",
-    "keyword": "",
-    "markexpr": "",
-    "deselect": None,
     "pyargs": False,
     "lf": False,
     "stepwise": False,
@@ -65,10 +64,8 @@ Address = tuple[str, tuple[str, ...]]
 
 def address(item: pytest.Item) -> Address:
     """Like a node id, but the same whatever was selected and however xdist renames it."""
-    inside_file = [
-        node for node in item.listchain() if not isinstance(node, pytest.Directory | pytest.Session)
-    ]
-    return str(item.path), tuple(node.name for node in inside_file[1:])
+    inside_file = takewhile(lambda node: not isinstance(node, pytest.File), reversed(item.listchain()))
+    return str(item.path), tuple(node.name for node in inside_file)[::-1]
 
 
 def share_hypothesis_seed(seed: int) -> None:
@@ -93,23 +90,36 @@ class Runner:
         self, item: pytest.Item, nextitem: pytest.Item | None, fail: Callable[[Failed], None]
     ) -> phases.Leavings:
         self._fail, self._unexpected_pass = fail, None
+        # Registered last, it is outermost, and so sees each report as the suite's own hooks have left it.
+        item.config.pluginmanager.register(listener := _Listener(self._hear))
         try:
             last = runtestprotocol(item, log=False, nextitem=nextitem)[-1]
         finally:
+            item.config.pluginmanager.unregister(listener)
             self._fail = None
         return phases.Leavings([], list(last.sections), list(item.user_properties), self._unexpected_pass)
+
+    def _hear(self, item: pytest.Item, error: BaseException | None, report: pytest.TestReport) -> None:
+        assert self._fail
+        if failure := phases.failure_in(report, error, item.config):
+            self._fail(failure)
+        elif report.failed or hasattr(report, "wasxfail"):
+            self._unexpected_pass = phases.serialised(report, item.config)
+
+
+class _Listener:
+    def __init__(self, hear: Callable[[pytest.Item, BaseException | None, pytest.TestReport], None]) -> None:
+        self._hear, self._pid = hear, os.getpid()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        error = call.excinfo.value if call.excinfo else None
+        if os.getpid() != self._pid:
+            exiting.end_forked_child(error)
         report = yield
-        if self._fail:
-            error, xfail = call.excinfo.value if call.excinfo else None, item.stash.get(xfailed_key, None)
-            if failure := phases.failure_in(report, error, item.config, bool(xfail)):
-                self._fail(failure)
-            elif report.failed or hasattr(report, "wasxfail"):
-                self._unexpected_pass = phases.serialised(report, item.config)
+        self._hear(item, error, report)
         return report
 
 
@@ -185,6 +195,7 @@ class _RankSide(Runner):
         own, item.stash[fixtures.SHARED_FOLDER] = folder / f"rank{os.environ['RANK']}", folder / "shared"
         for path in own, folder / "shared":
             path.mkdir(exist_ok=True)
+        item.session.items = [item]  # a session's fixture may look at what is to run
         item.config._tmp_path_factory._basetemp = own  # type: ignore[attr-defined]
         share_hypothesis_seed(zlib.crc32(os.fsencode(folder)))
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
@@ -202,6 +213,8 @@ def _collect(invocation: Invocation, then: Callable[[_RankSide], None]) -> None:
         os.chdir(folder)
         then(side)
 
+    # The fork server's imports come before this pytest, which is no fault of the suite's.
+    AssertionRewritingHook._warn_already_imported = lambda *_: None  # type: ignore[method-assign]
     pytest.main(list(invocation.arguments), plugins=[_RankSide(invocation.files, go_on), *invocation.plugins])
 
 

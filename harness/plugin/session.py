@@ -14,6 +14,7 @@ from harness.plugin.item_caller import CALLER, TOO_FEW_GPUS, ItemCaller
 if TYPE_CHECKING:
     from harness.plugin.in_place import InPlace
 
+_REPORTS = "mesh-harness-reports"
 _JOB_TAKEN = "MESH_HARNESS_IN_PLACE"
 
 
@@ -74,13 +75,23 @@ class Session:
             if debugging:
                 capture.resume()
 
+    def pytest_collection_finish(self) -> None:
+        # After every conftest, so that it has the last word on a report.
+        if not self._config.pluginmanager.has_plugin(_REPORTS):
+            self._config.pluginmanager.register(_Reports(self._in_place), _REPORTS)
+
+
+class _Reports:
+    def __init__(self, in_place: "InPlace | None") -> None:
+        self._in_place = in_place
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, item: pytest.Item
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if (amend := getattr(item, "amend_report", None)) is not None:
-            amend(report)
+            amend(report, call)
         # In place, a rank's own reports are first merged into the one that is logged.
         if CALLER in item.stash and not (self._in_place and self._in_place.is_running):
             item.stash[CALLER].sign(report)

@@ -7,6 +7,7 @@ import pytest
 from harness.launch.options import FLAGGED, SWITCH, WORDS, Option, Options
 
 RANK_SIDE = "mesh-harness-rank-side"  # the plugin that is there only in the ranks' own pytest
+_SUBJECTS = "The implementation under test: reference, composer or composer-patched. Default: all."
 _INI_TYPES: dict[object, Any] = {SWITCH: "bool", WORDS: "args"}
 
 
@@ -30,12 +31,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="Run each multi-rank test under N schedules of delays.",
     )
     add("--ranks-reports", metavar="DIR", help="Also write each failed test's hang report into this folder.")
-    subjects = "The implementation under test: reference, composer or composer-patched. Default: all."
-    add("--subject", action="append", default=[], metavar="NAME", help=subjects)
-    parser.addini("ranks_subject", subjects, type="args")
+    parser.addini("ranks_subject", _SUBJECTS, type="args")
     parser.addini(
         "ranks_marker", "false leaves the world_size marker to the suite.", type="bool", default=True
     )
+
+
+def add_subject_unless_taken(parser: Any) -> None:
+    """It is our one flag with no prefix, so it comes after the suite's own."""
+    options = [option for group in (*parser._groups, parser._anonymous) for option in group.options]
+    if not any("--subject" in option.names() or option.dest == "subject" for option in options):
+        parser.getgroup("ranks").addoption(
+            "--subject", action="append", default=[], metavar="NAME", help=_SUBJECTS
+        )
 
 
 def _key(option: Option) -> str:
@@ -43,7 +51,9 @@ def _key(option: Option) -> str:
 
 
 def _value(config: pytest.Config, option: Option) -> Any:
-    given, in_file = config.getoption(_key(option)), config.getini(_key(option))
+    # That namespace is there before any conftest is imported.
+    given, in_file = getattr(config.known_args_namespace, _key(option)), config.getini(_key(option))
+    given = getattr(config.option, _key(option), given)
     if option.kind is SWITCH:
         return option.default != bool(given or in_file)
     if option.kind is WORDS:
@@ -52,7 +62,10 @@ def _value(config: pytest.Config, option: Option) -> Any:
 
 
 def options(config: pytest.Config) -> Options:
-    return Options().but(**{option.name: _value(config, option) for option in FLAGGED})
+    try:
+        return Options().but(**{option.name: _value(config, option) for option in FLAGGED})
+    except ValueError as error:
+        raise pytest.UsageError(f"mesh-harness: {error}") from None
 
 
 def flags_for(options: Options) -> list[str]:
@@ -76,10 +89,9 @@ def schedules(config: pytest.Config) -> list[int]:
 
 
 def check(config: pytest.Config) -> None:
-    try:
-        if options(config).debug_rank is not None and config.getoption("numprocesses", None):
-            raise ValueError("--ranks-pdb needs the terminal, so it cannot be used with xdist's -n")
-        if (count := config.getoption("ranks_schedules")) is not None and count < 1:
-            raise ValueError(f"--ranks-schedules must be at least 1, not {count}")
-    except ValueError as error:
-        raise pytest.UsageError(f"mesh-harness: {error}") from None
+    if options(config).debug_rank is not None and config.getoption("numprocesses", None):
+        raise pytest.UsageError(
+            "mesh-harness: --ranks-pdb needs the terminal, so it cannot be used with xdist's -n"
+        )
+    if (count := config.getoption("ranks_schedules")) is not None and count < 1:
+        raise pytest.UsageError(f"mesh-harness: --ranks-schedules must be at least 1, not {count}")

@@ -19,6 +19,7 @@ class Summary:
         self._requested = settings.options(config).backend
         self._counts: Counter[str] = Counter()
         self._introduced = False
+        self._deselected: set[str] = set()
 
     def pytest_sessionstart(self) -> None:
         if folder := self._config.getoption("ranks_reports"):
@@ -47,6 +48,11 @@ class Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._counts.update(getattr(report, "ranks_backends", ()))
 
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        self._deselected.update(
+            item.nodeid for item in items if isinstance(item, pytest.Item) and marks.is_multi_rank(item)
+        )
+
     def _never_used_nccl(self) -> bool:
         ran_here = not hasattr(self._config, "workerinput") and not self._config.getoption("collectonly")
         return self._requested == "nccl" and ran_here and not self._counts["nccl"]
@@ -66,6 +72,10 @@ class Summary:
             if fell_back or skipped:
                 line += f"; for want of GPUs, {fell_back} fell back and {skipped} were skipped"
             terminalreporter.write_line(line)
+        if count := len(self._deselected):
+            terminalreporter.write_line(
+                f"mesh-harness: {count} multi-rank test{'s' * (count > 1)} deselected"
+            )
         if self._never_used_nccl():
             terminalreporter.write_line(
                 "FAILED: nccl was asked for, but no multi-rank test used it", red=True

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 import harness.composer
 from harness.composer.edits import HOW_TO_INSTALL
@@ -114,6 +113,9 @@ class Composer:
 
     def prepare(self) -> None:
         os.environ["FSDP_VERSION"] = str(self.settings.fsdp_version)
+        os.environ["NVIDIA_TF32_OVERRIDE"] = (
+            "0"  # each new DeviceGPU turns TF32 on, which is too coarse to check
+        )
         warnings.filterwarnings("ignore", module="composer")
         warnings.filterwarnings("ignore", message="TypedStorage is deprecated")  # torch's own use of it
         skip_cpu_survey()
@@ -149,9 +151,7 @@ def skip_cpu_survey() -> None:
 def composer_device() -> Any:
     from composer.devices import DeviceCPU, DeviceGPU
 
-    chosen = DeviceGPU(device().index, allow_tf32=False) if device().type == "cuda" else DeviceCPU()
-    chosen.dist_backend = str(dist.get_backend())  # Composer compares the two, and ours may name a pair
-    return chosen
+    return DeviceGPU(device().index, allow_tf32=False) if device().type == "cuda" else DeviceCPU()
 
 
 def as_composer_model(model: Any) -> Any:

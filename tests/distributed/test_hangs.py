@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -336,3 +337,51 @@ def test_the_watch_can_be_switched_off(ranks):
     with pytest.raises(harness.RunTimeout) as caught:
         ranks.run(a_member_has_returned, world_size=3, timeout=2, watch=False, backend="gloo")
     assert_names_its_lines(caught.value, a_member_has_returned)
+
+
+def a_key_that_nobody_sets():
+    if dist.get_rank() == 0:
+        dist.distributed_c10d._get_default_store().get("ready")  # <-
+    dist.barrier()
+
+
+def beside_a_thread_that_polls_memory():
+    class Monitor(threading.Thread):
+        def run(self):
+            while True:
+                self.peak = max(torch.cuda.memory_allocated(), psutil.Process().memory_info().rss)
+                time.sleep(0.2)
+
+    Monitor(daemon=True).start()
+    dist.recv(ones(), 0) if dist.get_rank() else dist.barrier()  # <-
+
+
+def abandoned_on_a_group_with_a_short_timeout():
+    group = dist.new_group(timeout=timedelta(seconds=20))
+    if dist.get_rank():
+        dist.all_reduce(ones(), group=group, async_op=True)  # <-
+
+
+@pytest.mark.parametrize(
+    "program",
+    [a_key_that_nobody_sets, beside_a_thread_that_polls_memory, abandoned_on_a_group_with_a_short_timeout],
+)
+def test_is_proved(ranks, program):
+    with pytest.raises(harness.Deadlock) as caught:
+        ranks.run(program, timeout=15, backend="gloo")
+    assert_names_its_lines(caught.value, program)
+
+
+def test_two_threads_that_race_on_one_group_get_a_verdict_or_finish(ranks):
+    def program():
+        thread = threading.Thread(target=lambda: [dist.broadcast(ones(3), 0) for _ in range(20)])
+        thread.start()
+        for _ in range(20):
+            dist.barrier()
+        thread.join()
+
+    for _ in range(5):
+        try:
+            assert ranks.run(program, timeout=15, backend="gloo") == [None, None]
+        except harness.Mismatch as error:
+            assert "different operations" in str(error)

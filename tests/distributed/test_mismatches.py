@@ -157,3 +157,15 @@ Mismatch: ranks meet with different sizes at call #1 on world [0-2].
   rank 1      reduce, float32[64], reduce op SUM, root 2
               FILE in program    dist.reduce(torch.ones(64 if dist.get_rank() == 1 else 8), 2)""",
     )
+
+
+@pytest.mark.parametrize(
+    "call", [dist.all_reduce, lambda table: dist.broadcast(table, 0)], ids=["sum", "copy"]
+)
+def test_memory_that_lies_in_different_orders(ranks, call):
+    def program(transposed):
+        call(ones(2, 3) if dist.get_rank() not in transposed else ones(3, 2).t())
+
+    ranks.run(program, {0, 1}, backend="gloo")
+    with pytest.raises(harness.Mismatch, match=r"(?s)different memory orders.*contiguous"):
+        ranks.run(program, {1}, backend="gloo")

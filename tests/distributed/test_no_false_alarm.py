@@ -1,9 +1,11 @@
 """Healthy programs that look like hangs for a while. Each pauses for longer than a verdict takes."""
 
+import atexit
 import contextlib
 import gc
 import logging
 import queue
+import signal
 import threading
 import time
 import weakref
@@ -238,6 +240,53 @@ def each_rank_makes_a_world_of_its_own(rank):
 def a_model_is_compiled(rank):
     model = torch.compile(fully_shard(nn.Linear(4, 4), mesh=cold_mesh(shard=2)), backend="eager")
     model(ones(4)).sum().backward()
+
+
+def while_a_reply_is_due(rank, wait):
+    """Rank 0 has a call open that only its own next call can bring about, and waits for something else."""
+    if rank:
+        dist.recv(ones(), 0)
+        dist.send(ones(), 0)
+    else:
+        reply = dist.irecv(ones(), 1)
+        wait()
+        dist.send(ones(), 1)
+        reply.wait()
+
+
+def in_a_daemon(call):
+    threading.Thread(target=later, args=(call,), daemon=True).start()
+
+
+@healthy
+def a_full_queue_is_drained(rank):
+    jobs = queue.Queue(1)
+    while_a_reply_is_due(rank, lambda: (in_a_daemon(jobs.get), jobs.put(1), jobs.put(2)))
+
+
+@healthy
+def a_thread_barrier_is_met(rank):
+    barrier = threading.Barrier(2)
+    while_a_reply_is_due(rank, lambda: (in_a_daemon(barrier.wait), barrier.wait()))
+
+
+@healthy
+def a_signal_ends_the_wait(rank):
+    rung = threading.Event()
+    signal.signal(signal.SIGALRM, lambda *_: rung.set())
+    while_a_reply_is_due(rank, lambda: (signal.setitimer(signal.ITIMER_REAL, PAUSE), rung.wait()))
+
+
+@healthy
+def an_exit_hook_is_slow(rank):
+    atexit.register(lambda: (time.sleep(PAUSE * rank), dist.barrier()))
+
+
+@healthy
+def a_key_is_set_late(rank):
+    store = dist.distributed_c10d._get_default_store()
+    store.get("ready") if rank else in_a_daemon(lambda: store.set("ready", "yes"))
+    dist.barrier()
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

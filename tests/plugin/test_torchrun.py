@@ -204,3 +204,72 @@ def test_a_lost_node_ends_the_job(start, tmp_path, lost, kill, words):
     kill(job.agents[lost])
     assert job.finish()[1 - lost] == 1
     assert words in job.output
+
+
+EACH_ON_ITS_OWN = """
+import threading
+from harness import clock
+if os.environ["RANK"] == "1":  # this node's clock is an hour behind
+    clock.shift(-3600)
+pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+
+@pytest.mark.world_size(2)
+def test_red_a_late_thread():
+    threading.Timer(0.5, lambda: 1 / 0).start()
+
+@pytest.mark.world_size(2)
+def test_green_the_next_one():
+    time.sleep(0.7)
+    from concurrent.futures import ThreadPoolExecutor
+    os.kept = ThreadPoolExecutor(1)
+    os.kept.submit(int).result()
+
+@pytest.mark.world_size(2)
+def test_red_rank_0_is_first():
+    time.sleep(0.2 * dist.get_rank())
+    raise KeyError(f"number {dist.get_rank()}")
+
+def test_green_warm_groups(ranks):
+    with harness.expect_warm_groups():
+        ranks.run(lambda: None)
+
+def test_green_each_run_has_its_backend(ranks):
+    assert [ranks.run(dist.get_backend, backend=name)[0] for name in (None, "gloo")] == ["nccl", "gloo"]
+
+@pytest.mark.world_size(2, backend="gloo")
+def test_green_so_does_a_marker():
+    assert dist.get_backend() == "gloo"
+
+@pytest.mark.world_size(2)
+def test_red_a_hang_on_the_device():
+    dist.all_reduce(total := torch.ones(1, device="cuda"))
+    if dist.get_rank():
+        dist.all_reduce(total)
+        total.item()
+
+@pytest.mark.world_size(2)
+def test_red_a_race():
+    work = dist.all_reduce(total := torch.ones(1, device="cuda"), async_op=True)
+    total.neg()
+    work.wait()
+
+@pytest.mark.world_size(2)
+@pytest.mark.nccl_only
+def test_green_training():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
+    model(torch.full([1], 2.0 * dist.get_rank(), device="cuda")).backward()
+    assert model.module.weight.grad.item() == 1
+"""
+
+
+def test_each_test_has_its_own_threads_backend_and_blame(start):
+    job = start(EACH_ON_ITS_OWN, "--ranks-backend=emulated", "-rA")
+    assert job.finish() == [1, 1]
+    assert "4 failed, 5 passed" in job.output and "FAILED test_it.py::test_green" not in job.output
+    for words in (
+        "[rank 0 of 2] KeyError: 'number 0'",
+        "device - Deadlock",
+        "race - StreamRace",
+        "on emulated GPUs",
+    ):
+        assert words in job.output

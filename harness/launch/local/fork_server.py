@@ -14,6 +14,7 @@ from importlib import import_module
 from harness.launch.local import child, hugepages, lifeline
 from harness.launch.local.wire import Channel
 from harness.launch.messages import Exited, Forked, Ready
+from harness.launch.rank import exiting
 
 _MOST_DESCRIPTORS = 16
 _BUSY_AFTER_FORKS = 16  # huge pages cost a copy of the heap, which a few runs would not repay
@@ -113,7 +114,7 @@ class _Server:
     def _forget(self, status: Channel) -> None:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        atexit._clear()
+        exiting.forget_the_servers_hooks()
         for channel in status, self._channel, *(channel for _, channel in self._children.values()):
             channel.socket.close()
         self._woken.close()

@@ -1,6 +1,7 @@
 """The launcher that forks fresh ranks for each run."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from harness.launch.local.processes import LocalRanks, ServerDied
 from harness.launch.messages import Job, Source
 from harness.launch.options import Options
 from harness.launch.outcome import RunOutcome
+from harness.launch.rank import surroundings
 from harness.launch.supervisor import supervise
 
 # Slow to import and known to fork well, so they are preloaded whenever the caller uses them.
@@ -42,7 +44,10 @@ class LocalLauncher:
         def attempt() -> RunOutcome:
             __tracebackhide__ = True
             with contextlib.closing(LocalRanks()) as ranks:
-                ranks.start(self.server(options, caller), job, environments)
+                choose = functools.partial(self.server, options, caller)
+                ranks.start(
+                    server_pool.by_rank(options.world_size, options.start_method, choose), job, environments
+                )
                 return supervise(ranks, options, backend, caller)
 
         with backends.named(backend).reserve(options.world_size) as environments:
@@ -54,11 +59,11 @@ class LocalLauncher:
                 return attempt()  # it was already dying when we chose it
 
     def pack(self, body: Callable[[], Any]) -> tuple[bytes, dict[str, Source]]:
-        pickled, mentioned = pickling.dumps_body(body)
+        pickled, mentioned = pickling.dumps_body(surroundings.carried(body))
         return pickled, sources.describe(mentioned)
 
-    def server(self, options: Options, caller: Caller) -> server_pool.Server:
-        return server_pool.for_ranks(options.start_method, preloads(options))
+    def server(self, options: Options, caller: Caller, pool: server_pool.Pool) -> server_pool.Server:
+        return pool.for_ranks(options.start_method, preloads(options))
 
 
 def preloads(options: Options) -> tuple[str, ...]:

@@ -53,7 +53,7 @@ class LocalRanks:
         self._owned = contextlib.ExitStack()
         self._server_died = False
 
-    def start(self, server: Server, job: Job, environments: Sequence[dict[str, str]]) -> None:
+    def start(self, servers: Sequence[Server], job: Job, environments: Sequence[dict[str, str]]) -> None:
         size = job.options.world_size
         near, status = socket.socketpair()
         self._status = Channel(self._owned.enter_context(near))
@@ -65,7 +65,7 @@ class LocalRanks:
         ):
             port = listener.getsockname()[1]
             for rank in range(size):
-                self._fork(server, rank, job, status.fileno(), [listener.fileno(), table.fileno()])
+                self._fork(servers[rank], rank, job, status.fileno(), [listener.fileno(), table.fileno()])
                 environment = _torchruns_variables(rank, size, port) | environments[rank]
                 self._tell(
                     self._ranks[rank], start_message("harness.launch.local.rank_main:main", job, environment)

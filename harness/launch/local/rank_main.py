@@ -1,12 +1,7 @@
 """The life of a local rank, from its fork to its last message."""
 
-import atexit
 import contextlib
 import faulthandler
-import gc
-import io
-import logging
-import multiprocessing.util
 import os
 import pickle
 import select
@@ -25,12 +20,12 @@ from harness import compat
 from harness.launch.local import rank_coverage, sources
 from harness.launch.local.wire import Channel, Outbox
 from harness.launch.messages import Job
+from harness.launch.rank import exiting
 from harness.launch.rank.agent import Agent
 from harness.watch.rank.gate import TableGate
 from harness.watch.rank.threads import OWN_THREAD
 
 _FLUSH_EVERY_MS = 50
-_BUILT_IN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 _UNSEEDED = torch.initial_seed()
 
 
@@ -51,7 +46,7 @@ def main(channel: Channel, job: Job, crash_log: int, listener: int, gate_table: 
         target=_answer_requests, args=(channel, outbox, agent), name=OWN_THREAD, daemon=True
     )
     answering.start()
-    store = _store(rank, listener)
+    store, inherited = _store(rank, listener), set(() if job.makes_world else sys.modules)
 
     def body() -> Any:
         for module in options.preload:  # already there, unless this rank was spawned
@@ -62,7 +57,8 @@ def main(channel: Channel, job: Job, crash_log: int, listener: int, gate_table: 
         return pickle.loads(job.body)()
 
     with rank_coverage.measured(job.coverage):
-        value = agent.run(body, wind_down=_exit_as_python_would)
+        value = agent.run(body, wind_down=lambda: _exit_as_python_would(job, inherited))
+    exiting.remove_temporary_files()
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(Exception):
             stream.flush()
@@ -116,25 +112,8 @@ def _answer_requests(channel: Channel, outbox: Outbox, agent: Agent) -> None:
             outbox.flush() if agent.options.trace else outbox.flush_if_due()
 
 
-def _exit_as_python_would() -> None:
-    threading._shutdown()  # type: ignore[attr-defined]  # joins the threads that are not daemons
-    atexit._run_exitfuncs()
-    # The server's own exit hooks were dropped at the fork, but these two now concern this rank.
-    multiprocessing.util._exit_function()  # type: ignore[attr-defined]
-    logging.shutdown()
-    _flush_open_files()
-
-
-def _flush_open_files() -> None:
-    """A rank is killed rather than finalised, which would lose what its files have buffered."""
-    files = [
-        found
-        for found in gc.get_objects()
-        if io.IOBase in type(found).__mro__ or type(found) in _BUILT_IN_FILES
-    ]
-    # Outermost first. Compressed files are whole only once closed.
-    for file in sorted(
-        files, key=lambda file: (type(file) is not io.TextIOWrapper, type(file) in _BUILT_IN_FILES)
-    ):
-        with contextlib.suppress(Exception):
-            file.close() if type(file).__module__ in ("gzip", "bz2", "lzma") else file.flush()
+def _exit_as_python_would(job: Job, inherited: set[str]) -> None:
+    exiting.run_hooks()
+    if not job.makes_world:
+        exiting.finalise_script(inherited)
+    exiting.flush_open_files()

@@ -14,7 +14,9 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 
 from harness.errors import RunError
@@ -125,46 +127,72 @@ class Server:
             self._process.wait()
 
 
-_kept: dict[Hashable, Server] = {}  # the most recently used last
-_lock = threading.RLock()
+class Pool:
+    """The servers that descend from one interpreter, and so share its hash seed."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, Server] = {}  # the most recently used last
+        self._lock = threading.RLock()
+
+    def root(self, start_method: str = "fork") -> Server:
+        limits.allow_many_descriptors()
+        entry = "forking" if start_method == "fork" else "spawning"
+        return self._keep(start_method, None, f"harness.launch.local.fork_server:{entry}", _TORCH)
+
+    def derived(self, entry: str, argument: Hashable, parent: Server | None = None) -> Server:
+        """A fork of the root server that has run `entry`."""
+        with self._lock:
+            return self._keep((entry, argument), parent or self.root(), entry, argument)
+
+    def for_ranks(self, start_method: str, preload: Sequence[str]) -> Server:
+        if start_method == "spawn" or not preload:
+            return self.root(start_method)
+        return self.derived("harness.launch.local.fork_server:forking", tuple(dict.fromkeys(preload)))
+
+    def _keep(self, key: Hashable, parent: Server | None, entry: str, argument: object) -> Server:
+        with self._lock:
+            server = self._kept.pop(key, None)
+            if server is None or not server.is_alive():
+                if server:
+                    server.close(grace=0)
+                server = Server(parent, entry, argument)
+            self._kept[key] = server
+            if len(self._kept) > _MOST_KEPT:
+                self._kept.pop(next(iter(self._kept))).close()
+            return server
+
+    def close(self) -> None:
+        while self._kept:
+            self._kept.popitem()[1].close()
 
 
-def root(start_method: str = "fork") -> Server:
-    limits.allow_many_descriptors()
-    entry = "forking" if start_method == "fork" else "spawning"
-    return _keep(start_method, None, f"harness.launch.local.fork_server:{entry}", _TORCH)
+_pools: dict[Hashable, Pool] = defaultdict(Pool)
 
 
-def derived(entry: str, argument: Hashable, parent: Server | None = None) -> Server:
-    """A fork of the root server that has run `entry`."""
-    with _lock:
-        return _keep((entry, argument), parent or root(), entry, argument)
+def by_rank(world_size: int, start_method: str, choose: Callable[[Pool], Server]) -> list[Server]:
+    """Ranks that all hashed alike would hide a loop over a set, so they come from two interpreters."""
+    seed = os.environ.get("PYTHONHASHSEED") or "random"
+    if seed != "random" or start_method == "spawn" or world_size == 1:
+        return [choose(_pools[seed, 0])] * world_size
+    second: Future[Server] = Future()
+    pools = _pools[seed, 0], _pools[seed, 1]
+    threading.Thread(target=_fulfil, args=(second, choose, pools[1]), daemon=True).start()
+    servers = choose(pools[0]), second.result()
+    # By the parity of its bits, so that a rank differs from a neighbour along every axis.
+    return [servers[rank.bit_count() % 2] for rank in range(world_size)]
 
 
-def for_ranks(start_method: str, preload: Sequence[str]) -> Server:
-    if start_method == "spawn" or not preload:
-        return root(start_method)
-    return derived("harness.launch.local.fork_server:forking", tuple(dict.fromkeys(preload)))
-
-
-def _keep(key: Hashable, parent: Server | None, entry: str, argument: object) -> Server:
-    with _lock:
-        server = _kept.pop(key, None)
-        if server is None or not server.is_alive():
-            if server:
-                server.close(grace=0)
-            server = Server(parent, entry, argument)
-        _kept[key] = server
-        if len(_kept) > _MOST_KEPT:
-            _kept.pop(next(iter(_kept))).close()
-        return server
+def _fulfil(future: Future[Server], choose: Callable[[Pool], Server], pool: Pool) -> None:
+    try:
+        future.set_result(choose(pool))
+    except BaseException as error:
+        future.set_exception(error)
 
 
 @atexit.register
 def close_all() -> None:
-    with _lock:
-        while _kept:
-            _kept.popitem()[1].close()
+    while _pools:
+        _pools.popitem()[1].close()
 
 
-os.register_at_fork(after_in_child=_kept.clear)  # a fork of the caller starts servers of its own
+os.register_at_fork(after_in_child=_pools.clear)  # a fork of the caller starts servers of its own

@@ -1,8 +1,11 @@
 """The harness's presence on a rank: it sets the watch up, runs the body and says how it stands."""
 
 import functools
+import inspect
 import os
 import pickle
+import sys
+import threading
 import traceback
 import weakref
 from collections.abc import Callable
@@ -17,8 +20,9 @@ from harness.intercept.cpu_tensors import CpuTensors
 from harness.intercept.delays import Delays
 from harness.intercept.lazy import LazyGroups
 from harness.launch import pickling
-from harness.launch.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest
+from harness.launch.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Unhandled
 from harness.launch.options import Options
+from harness.launch.rank import exiting
 from harness.watch.rank.gate import Gate
 from harness.watch.rank.recorder import Recorder
 from harness.watch.rank.threads import Examiner
@@ -48,13 +52,35 @@ class Agent:
             Delays(options.schedule, rank) if options.schedule is not None else None,
             LazyGroups(options.device_id) if options.lazy_groups else None,
         ]
+        self.made_a_group = False
+        self._hooks = threading.excepthook, sys.unraisablehook
+        threading.excepthook, sys.unraisablehook = self._thread_failed, self._finaliser_failed
+        _yield_to_the_programs_own_world()
         self.backend.set_up(options, send)
         chain.on_broken[:] = [self._report_bug]
         mend_old_gloo()
         for interceptor in filter(None, self._interceptors):
             tap.add(interceptor)
 
+    def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
+        threading.__excepthook__(failure)
+        if failure.exc_value and not isinstance(failure.exc_value, SystemExit):
+            self._unhandled(
+                f"Exception in thread {getattr(failure.thread, 'name', '')}", failure.exc_value, True
+            )
+
+    def _finaliser_failed(self, failure: "sys.UnraisableHookArgs") -> None:
+        sys.__unraisablehook__(failure)
+        if failure.exc_value:
+            self._unhandled(failure.err_msg or "Exception ignored", failure.exc_value, False)
+
+    def _unhandled(self, headline: str, error: BaseException, in_thread: bool) -> None:
+        if os.getpid() == self._pid and not self._finished and not pickling.is_knock_on(error):
+            trace = "".join(traceback.format_exception(error))
+            self._send(Unhandled(in_thread, f"{headline} on rank {self.rank}\n\n{trace}"))
+
     def withdraw(self) -> None:
+        threading.excepthook, sys.unraisablehook = self._hooks
         for interceptor in filter(None, self._interceptors):
             chain.remove(interceptor)
 
@@ -70,7 +96,6 @@ class Agent:
             tap.add(cpu_tensors)
         self.backend.make_world(store, self.rank, self.options.world_size, self.options.device_id)
         self._world = weakref.ref(dist.distributed_c10d._get_default_group())
-        _yield_to_the_programs_own_world()
 
     def owns_world(self) -> bool:
         return self._world is not None and dist.is_initialized() and dist.group.WORLD is self._world()
@@ -90,13 +115,16 @@ class Agent:
         try:
             try:
                 value = body()
-            finally:
-                if os.getpid() != self._pid:  # the body forked, and the child must not speak for the rank
-                    os._exit(0)
+            except BaseException as error:
+                self._end_if_forked(error)
+                raise
+            self._end_if_forked(None)
             self._ended = self._failed or "returned"
             wind_down()
             self.backend.drain()
             return self._pickled(value)
+        except exiting.FailedToExit as error:
+            self._send(Died(clock.now(), str(error), []))
         except (SystemExit, KeyboardInterrupt) as error:  # raising these again would end the caller
             frames = pickling.failure_of(error).text.splitlines()
             self._send(Died(clock.now(), f"raised {error!r} before it finished", frames))
@@ -106,6 +134,10 @@ class Agent:
             self.post_mortem(error)
         return None
 
+    def _end_if_forked(self, error: BaseException | None) -> None:
+        if os.getpid() != self._pid:
+            exiting.end_forked_child(error)
+
     def post_mortem(self, error: BaseException) -> None:
         if self.rank == self.options.debug_rank:
             import pdb
@@ -114,7 +146,7 @@ class Agent:
 
     def finish(self, value: bytes | None) -> None:
         self._ended, self._finished = self._ended or "failed", True
-        self._send(Done(value, self.backend.peak_memory()))
+        self._send(Done(value, self.backend.peak_memory(), self.made_a_group))
 
     def _pickled(self, value: object) -> bytes:
         try:
@@ -128,12 +160,21 @@ class Agent:
 @functools.cache
 def _yield_to_the_programs_own_world() -> None:
     """A fixture or function that calls init_process_group gets its wish, in place of our group."""
-    real = dist.init_process_group
+    decorated: Any = inspect.unwrap(dist.init_process_group, stop=_is_torchs_last_wrapper)
+    real = decorated.__wrapped__
 
     @functools.wraps(real)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
         if current and current.owns_world():
             dist.destroy_process_group()
         real(*args, **kwargs)
+        if current:
+            current.made_a_group = True
 
-    dist.init_process_group = init_process_group
+    # Inside torch's decorator, so that it holds for modules that have imported the function by name.
+    (cell,) = [cell for cell in decorated.__closure__ if cell.cell_contents is real]
+    cell.cell_contents = init_process_group
+
+
+def _is_torchs_last_wrapper(function: Any) -> bool:
+    return not hasattr(function.__wrapped__, "__wrapped__")

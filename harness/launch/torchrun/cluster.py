@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from harness import clock
 from harness.launch.torchrun.mailbox import Mailbox
+from harness.launch.torchrun.meeting import meet
 from harness.wording import name_ranks
 
 COME_BACK_WITHIN = 3.0  # after the outcome is known and the connections are broken
@@ -15,10 +16,15 @@ _REPORT_WITHIN = 20.0
 
 
 class Cluster:
-    def __init__(self, requested: str, say: Callable[[str], None]) -> None:
+    def __init__(self, requested: str, seconds: float, say: Callable[[str], None]) -> None:
         self.store, self.rank, self.size = next(dist.rendezvous("env://"))
         os.environ.setdefault("NODE_RANK", os.environ.get("GROUP_RANK", "0"))
-        self.prefix = f"mesh-harness/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        try:
+            attempt = meet(dist.PrefixStore("mesh-harness", self.store), self.rank, self.size, seconds)
+        except RuntimeError:
+            say(f"\nFAILED collecting: the job ends here.\n\nrank 0 did not come within {seconds:g} s.")
+            os._exit(1)
+        self.prefix = f"mesh-harness/{attempt}"
         self.mail, self.courier_mail = Mailbox(self.prefix), Mailbox(self.prefix)
         self.supervisor_mail = Mailbox(self.prefix) if self.rank == 0 else None
         self.requested, self.say, self.agent_pid = requested, say, os.getppid()

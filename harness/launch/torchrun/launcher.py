@@ -29,9 +29,13 @@ class TorchrunLauncher:
             raise WrongHardware(
                 f"needs {options.world_size} ranks, and torchrun launched {self._cluster.size}"
             )
-        if dist.is_initialized() and device().type == "cpu":  # such as the suite's own group
-            return choice.Placement("gloo")
-        return choice.place(self._cluster.requested, int(os.environ["LOCAL_WORLD_SIZE"]))
+        if dist.is_initialized():  # the suite's own group
+            on_cpu, is_this_runs_wish = device().type == "cpu", options.backend != self._cluster.requested
+            if is_this_runs_wish and options.backend != "auto" and on_cpu != (options.backend == "gloo"):
+                raise WrongHardware(f"needs {options.backend}, and the suite has made another default group")
+            if on_cpu:
+                return choice.Placement("gloo")
+        return choice.place(options.backend, int(os.environ["LOCAL_WORLD_SIZE"]))
 
     def launch(self, body: Callable[[], Any], options: Options, backend: str, caller: Caller) -> RunOutcome:
         __tracebackhide__ = True

@@ -21,6 +21,7 @@ from harness.launch.options import Options
 from harness.launch.outcome import RunOutcome
 from harness.launch.rank.agent import Agent
 from harness.launch.supervisor import supervise
+from harness.launch.torchrun import late_threads
 from harness.launch.torchrun.cluster import COME_BACK_WITHIN, Cluster
 from harness.launch.torchrun.connections import Connections
 from harness.launch.torchrun.mailbox import HEARTBEAT, RemoteRanks
@@ -42,6 +43,7 @@ class Round:
         gate = StoreGate(dist.PrefixStore(f"{self._name}/gate", cluster.mail.store))
         self.agent = Agent(cluster.rank, options, backend, self._outbox.append, gate)
         self._made_world = False
+        self.earlier_threads = set(threading.enumerate())
 
     def ensure_world(self) -> None:
         """Make a default group for this round, unless the program has one."""
@@ -59,7 +61,7 @@ class Round:
         threads = [threading.Thread(target=helper, name=OWN_THREAD, daemon=True) for helper in helpers]
         for thread in threads:
             thread.start()
-        self.agent.finish(self.agent.run(body))
+        self.agent.finish(self.agent.run(body, lambda: late_threads.see_out(self.earlier_threads)))
         self._came_back.set()
         for thread in threads:
             thread.join()

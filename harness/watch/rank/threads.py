@@ -33,6 +33,7 @@ _SERVICES = {
     ("tensorboard.summary.writer.event_file_writer", "run"),
 }
 _WAITS_IN_TORCH = {"_engine_run_backward", "wait_tensor"}
+_WAIT_FOR_ALL_THREADS = {("threading", "_shutdown"), ("harness.launch.torchrun.late_threads", "see_out")}
 _STUCK = Doing.WAITS, Doing.BLOCKED, Doing.JOINS
 
 
@@ -171,7 +172,7 @@ def _may_be_signalled() -> bool:
 def _joined_by(frame: FrameType, frames: dict[int, FrameType], lasting: set[int | None]) -> set[int | None]:
     """The threads that must all end, or finish their jobs, before this one can go on."""
     for outer in _stack(frame)[:2]:
-        if _place(outer) == ("threading", "_shutdown"):
+        if _place(outer) in _WAIT_FOR_ALL_THREADS:
             return lasting
         if _place(outer) == ("threading", "join") and outer.f_locals["timeout"] is None:
             return {outer.f_locals["self"].ident}

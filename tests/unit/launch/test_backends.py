@@ -70,7 +70,7 @@ def environment(backend, rank, size):
 
 def test_each_rank_indexes_the_borrowed_gpus_or_poses_as_a_node_to_share_one(on):
     on(Gpus(("4", "6")))
-    assert environment("gloo", 1, 2) == [None, "1", "0", None]
+    assert environment("gloo", 1, 2) == ["", "1", "0", None]
     assert environment("nccl", 0, 1) == ["4", "0", "0", None]
     assert environment("nccl", 1, 2) == ["4,6", "1", "0", None]
     assert environment("nccl", 3, 4) == ["6", "0", "3", "mesh-harness-3"]

@@ -9,7 +9,7 @@ from harness.launch.local.output import Labeller
 
 @pytest.fixture(autouse=True)
 def no_servers(monkeypatch):
-    monkeypatch.setattr(server_pool, "for_ranks", lambda *_: pytest.fail("a server was asked for"))
+    monkeypatch.setattr(server_pool, "by_rank", lambda *_: pytest.fail("a server was asked for"))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from harness.cli.run import command
 from harness.launch.options import FLAGGED, SWITCH, WORDS, Options
 from harness.plugin import settings
 
-SAMPLES = {"backend": "gloo", "start_method": "spawn", "timeout": "7.5"}
+SAMPLES = {"backend": "gloo", "start_method": "spawn", "timeout": "7.5", "stream_races": "warn"}
 
 
 def sample(option):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from harness.watch import report
 from harness.watch.judge import verdict
 from harness.watch.judge.ledger import Ledger
-from harness.watch.records import Call, Doing, RankState, ThreadState
+from harness.watch.records import Call, Doing, Queued, RankState, ThreadState
 from tests.unit.watch.simulator import World, programs
 
 THOROUGH = settings(max_examples=max(300, settings().max_examples))
@@ -63,14 +63,14 @@ def test_the_ledger_forgets_what_has_matched():
             ledger.add(
                 Call(rank, position, "world", position, (0, 1), "barrier", site=(("a.py", rank, "f"),))
             )
-    assert max(len(part) for part in vars(ledger).values() if part) <= 2
+    assert max(len(part) for part in vars(ledger).values() if isinstance(part, dict)) <= 2
 
 
-def one_rank_waits(*threads, queued=False, **state):
+def one_rank_waits(*threads, on_device=False, **state):
     """Rank 0 has made call 1, which matched, and call 2. Rank 1 returned after call 1."""
     ledger = Ledger()
     for rank, number in (0, 1), (1, 1), (0, 2):
-        ledger.add(Call(rank, number, "world", number, (0, 1), "all_reduce", queued=queued))
+        ledger.add(Call(rank, number, "world", number, (0, 1), "all_reduce", queued=on_device))
     states = {
         0: RankState(0, 2, tuple(ThreadState("", *thread) for thread in threads), frozenset({2}))._replace(
             **state
@@ -95,14 +95,16 @@ def test_any_doubt_acquits(doubt):
 
 
 def test_on_a_device_a_rank_hangs_later_than_its_call():
-    assert one_rank_waits(BLOCKED, queued=True)
-    assert one_rank_waits((Doing.IDLE,), queued=True, ended="returned")  # in its last synchronize
-    assert not one_rank_waits((Doing.ACTIVE,), queued=True)
+    assert one_rank_waits(BLOCKED, on_device=True)
+    assert one_rank_waits((Doing.IDLE,), on_device=True, ended="returned")  # in its last synchronize
+    assert not one_rank_waits((Doing.ACTIVE,), on_device=True)
 
 
 def test_only_a_device_can_queue_a_matched_call_behind_an_unmatched_one():
     on_the_matched_call = Doing.WAITS, (), 1
-    assert one_rank_waits(on_the_matched_call, queued=True)
+    matched, unmatched = (Call(0, number, "world", number, (0, 1), "all_reduce") for number in (1, 2))
+    behind = {"queued": (Queued(matched, behind=(2,), batch=1), Queued(unmatched, batch=2))}
+    assert one_rank_waits(on_the_matched_call, on_device=True, **behind)
     assert not one_rank_waits(on_the_matched_call)
 
 
