@@ -99,7 +99,7 @@ def test_a_generated_suite(pytester, run_pytest, seed):
     pytester.makeini("[pytest]\nmarkers = slow\n  world_size")
     pytester.makeconftest(HEAD + "".join(HOOKS[name] for name in hooks))
     tests = [
-        f"{f'@pytest.mark.{mark}' * bool(mark)}\ndef test_{n}(request):\n    request.node.ran = True\n    {body}\n"
+        f"@pytest.mark.{mark}\n" * bool(mark) + f"def test_{n}(request): request.node.ran = True; {body}\n"
         for n, (body, mark) in enumerate([(body, draw.choice(MARKS)) for body in BODIES * 2])
     ]
     pytester.makepyfile(HEAD + "pytestmark = pytest.mark.world_size(2)\n" + "".join(tests))

@@ -47,8 +47,11 @@ def may_call(innermost: FrameType) -> bool:
 
 class _Search:
     def __init__(self) -> None:
-        self._names = set(_CALLED_BY_LIBRARIES)  # every global and attribute that reachable code mentions
-        self._namespaces: list[Mapping[str, Any]] = []  # of which only those names are reachable
+        self._names: set[str] = set()  # every global and attribute that the user's reachable code mentions
+        self._member_names = set(_CALLED_BY_LIBRARIES)  # what a library may ask of the user's objects
+        # Of these, only those names are reachable.
+        self._modules: list[Mapping[str, Any]] = []
+        self._namespaces: list[Mapping[str, Any]] = []
         self._seen: dict[int, object] = {}
         self._queue: list[object] = []
 
@@ -58,8 +61,11 @@ class _Search:
             self._add(list(frame.f_locals.values()))
             frame = frame.f_back
         while True:  # new code brings new names, which reach further into the namespaces
-            for namespace in self._namespaces:
-                self._add([namespace[name] for name in self._names & namespace.keys()])
+            for spaces, names in (
+                (self._modules, self._names),
+                (self._namespaces, self._names | self._member_names),
+            ):
+                self._add([space[name] for space in spaces for name in names & space.keys()])
             if not self._queue:
                 return
             while self._queue:
@@ -94,7 +100,7 @@ class _Search:
             raise _Unknown  # a proxy, a generator or a coroutine
         if isinstance(value, ModuleType):
             if not _is_quiet(value.__name__):
-                self._namespaces.append(vars(value))
+                self._modules.append(vars(value))
             return [logging.root] if value is logging else ()
         if isinstance(value, FunctionType):
             self._read(value.__code__, value.__globals__)
@@ -128,7 +134,7 @@ class _Search:
                 raise _Unknown
             elif _is_users(kind):  # the library's half of the class names things too
                 functions = [part for part in vars(base).values() if isinstance(part, FunctionType)]
-                self._names.update(
+                self._member_names.update(
                     *(_names_in(method.__code__) - _THREAD_BOOKKEEPING for method in functions)
                 )
         return special
