@@ -16,6 +16,7 @@ from harness.clipping import local
 from harness.launch.api import run
 from harness.plan import MeshPlan
 from harness.subjects.own import Parallelize, build_meshes
+from harness.subjects.protocol import Settings
 from harness.subjects.reference import shard
 from harness.wording import name_ranks
 
@@ -80,7 +81,7 @@ def simulate(
         if parallelize:
             parallelize(built, meshes.whole)
         else:
-            shard(built, meshes, {})
+            shard(built, meshes, Settings())
         whole, fsdp = (view_of(mesh, ask=False) for mesh in meshes)
         for problem in chain(
             mesh_problems(plan, rank, whole, fsdp),

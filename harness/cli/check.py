@@ -9,7 +9,9 @@ from collections.abc import Iterator
 import click
 from rich.console import Console
 
+from harness import backends
 from harness.cli.config_options import InputError, config_options, describe, print_warnings
+from harness.errors import BackendUnavailable
 from harness.launch.limits import max_ranks
 from harness.plan import Config
 from harness.subjects import SUBJECTS, composer_is_installed
@@ -36,9 +38,21 @@ from harness.subjects import SUBJECTS, composer_is_installed
     metavar="SECONDS",
     help="The deadline for each launch of ranks. Default: 120.",
 )
+@click.option(
+    "--backend",
+    type=click.Choice(["auto", *backends.NAMES]),
+    default="auto",
+    help="Default: NCCL if there are enough GPUs, else emulated ones if the config needs CUDA, else gloo.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 def command(
-    config: Config, path: str, subject: str | None, limit: int | None, timeout: float, as_json: bool
+    config: Config,
+    path: str,
+    subject: str | None,
+    limit: int | None,
+    timeout: float,
+    backend: str,
+    as_json: bool,
 ) -> None:
     """Find out whether a config will really train.
 
@@ -68,7 +82,10 @@ def command(
     with contextlib.redirect_stdout(sys.stderr):  # whatever the ranks print is no result
         with _progress("importing torch"):
             from harness.preflight.stages import check_config
-        report = check_config(config, subject, _progress, limit, timeout)
+        try:
+            report = check_config(config, subject, _progress, limit, timeout, backend)
+        except BackendUnavailable as error:
+            raise InputError(str(error)) from None
     asked = {
         "names": config.plan.names,
         "shape": config.plan.shape,

@@ -4,7 +4,7 @@
 
     harness.composer.patch()  # on every rank, before the config and the Trainer are made
 
-Each part of the patch is a list of edits to Composer's attributes. None touches FSDP1 or DDP.
+Each part of the patch is a list of edits to Composer's attributes. Only `new_folder` touches FSDP1 or DDP.
 """
 
 from collections.abc import Iterable
@@ -25,6 +25,7 @@ _PARTS = {
     "tp_optimizer": [gradients.TP_OPTIMIZER],
     "mixed_meshes": gradients.MIXED_MESHES,
     "sharded_save": checkpoints.SHARDED_SAVE,
+    "new_folder": checkpoints.NEW_FOLDER,
     "load_errors": checkpoints.LOAD_ERRORS,
 }
 _undo = ExitStack()

@@ -122,9 +122,32 @@ def _announcing_failure(load: Callable[..., Any], checkpoint: str) -> Callable[.
     return announced
 
 
+@around(
+    "composer.checkpoint.save:_save_sharded_state_dict_to_disk",
+    "state_dict destination_file_path overwrite save_format",
+    uses="barrier exists _strip_suffixes",
+)
+def _look_before_anyone_writes(
+    original: Callable[..., Any], state: Any, path: str, overwrite: bool, *rest: Any
+) -> Any:
+    """Rank 0 refuses a folder that exists, but nothing keeps the other ranks from making it first."""
+    from composer.checkpoint.save import _strip_suffixes
+
+    if state and not overwrite and dist.is_initialized():
+        dist.barrier()
+        folder = _strip_suffixes(path)
+        exists = [dist.get_rank() == 0 and Path(folder).exists()]
+        dist.broadcast_object_list(exists, src=0)
+        if exists[0]:
+            raise ValueError(f"Directory {folder} already exists. Pass overwrite=True to replace it.")
+        overwrite = True
+    return original(state, path, overwrite, *rest)
+
+
 def _describe(checkpoint: str, error: Exception) -> str:
     return f"Rank {dist.get_rank()} cannot read the checkpoint {checkpoint}: {type(error).__name__}: {error}"
 
 
 SHARDED_SAVE = [_save_on_any_mesh, _download_on_any_mesh]
+NEW_FOLDER = [_look_before_anyone_writes]
 LOAD_ERRORS = [_name_damaged_shards, _fail_together]

@@ -59,6 +59,7 @@ def _read(
     # Imported here so that a rank, which needs only MeshPlan, does not load a YAML parser.
     from harness.plan.blocks import find_blocks, stray_mesh_keys
     from harness.plan.document import Document
+    from harness.plan.trainer import read_trainer
 
     document = Document(path)
     overridden = [document.override(text) for text in overrides]
@@ -86,6 +87,7 @@ def _read(
         source = f" (world size {stated[1]})" if stated and world_size is None else ""
         raise PlanError(f"{where}{source}: {error}") from None
 
+    trainer = read_trainer(document, blocks.fsdp)
     warnings += [f"{key} is not a key that Composer knows." for key in unknown]
     warnings += [
         f"The override of {dotted(key)} changes nothing that the mesh depends on."
@@ -99,7 +101,7 @@ def _read(
     from_grid = layout.grid is not None
     version, version_reason = _fsdp_version(version, blocks.fsdp[-1], from_grid)
     config = Config(plan, fsdp, tp, block, tp_block, from_grid, size_reason, version, version_reason)
-    return replace(config, warnings=(*composer_warnings(config), *warnings))
+    return replace(config, warnings=(*composer_warnings(config), *warnings), trainer=trainer)
 
 
 def _stated_world_size(document: "Document") -> tuple[int, str] | None:

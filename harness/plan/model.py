@@ -73,6 +73,17 @@ class MeshPlan:
 
 
 @dataclass(frozen=True)
+class TrainerSettings:
+    """In llm-foundry's words, as they are written."""
+
+    precision: Any = None
+    init_device: Any = None
+    global_batch: Any = None
+    microbatch: Any = "auto"
+    unread: tuple[str, ...] = ()  # keys whose interpolations could not be resolved
+
+
+@dataclass(frozen=True)
 class Config:
     """All that a config file says about its mesh."""
 
@@ -90,3 +101,4 @@ class Config:
     fsdp_version: int
     fsdp_version_reason: str
     warnings: tuple[str, ...] = ()
+    trainer: TrainerSettings = TrainerSettings()

@@ -22,6 +22,7 @@ _HINTS = {
     r" *(//|/\*)": "is a comment in a style that neither has: use #",
     r"```": "is a Markdown fence: remove it",
 }
+_TORCHTITAN = r"(?m)^\[(job|parallelism|training)\][ \t]*(#.*)?\r?$"
 _TAG = "tag:yaml.org,2002:"
 
 if TYPE_CHECKING or not yaml.__with_libyaml__:
@@ -38,7 +39,11 @@ def parse_file(path: Path) -> dict[Any, Any]:
         raise PlanError(f"The file cannot be read: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise PlanError(f"The file is larger than the limit of {MAX_BYTES // 2**20} MiB.")
-    document = parse_text(_decode(data))
+    text = _decode(data)
+    if re.search(_TORCHTITAN, text) or path.suffix.lower() == ".toml":
+        kind = "a torchtitan config, in TOML" if re.search(_TORCHTITAN, text) else "TOML"
+        raise PlanError(f"This is {kind}. Only Composer's and llm-foundry's YAML or JSON can be read.")
+    document = parse_text(text)
     if document is None:
         raise PlanError("The file is empty.")
     if not isinstance(document, dict):

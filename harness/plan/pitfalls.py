@@ -6,11 +6,10 @@ from typing import Any
 
 from harness.plan.keys import FSDP1_KEYS, FSDP2_KEYS, FSDP_KEYS, MESH_KEYS
 from harness.plan.model import REPLICATE, SHARD, TENSOR, Config
-from harness.plan.wording import DEGREE_KEY, brief, listed
+from harness.plan.wording import DEGREE_KEY, PATCH_CURE, brief, listed
 
 _HYBRID_FALLBACK = {"HYBRID_SHARD": "FULL_SHARD", "_HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
 _STRATEGIES = ["FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", *_HYBRID_FALLBACK]
-_PATCH = "Call harness.composer.patch() before making the Trainer."
 
 
 def composer_warnings(config: Config) -> list[str]:
@@ -47,13 +46,13 @@ def _block_warnings(config: Config) -> Iterator[str]:
 def _fsdp2_warnings(config: Config) -> Iterator[str]:
     plan, tensor = config.plan, _tensor_degree(config)
     if (config.tp or {}).get(DEGREE_KEY[TENSOR]) == -1:
-        yield f"Under FSDP2, Composer takes the shard degree as -1, so it refuses a second -1. {_PATCH}"
+        yield f"Under FSDP2, Composer takes the shard degree as -1, so it refuses a second -1. {PATCH_CURE}"
     elif plan.order or plan.names != ((SHARD,) if tensor == 1 else (SHARD, TENSOR)):
         keys = sorted(key for key in MESH_KEYS if config.fsdp.get(key) is not None)
         built = f"a flat mesh of {plan.world_size}"
         if tensor != 1:
             built = f"shard {plan.world_size // tensor} x tensor {tensor}, with the ranks in order"
-        yield f"Under FSDP2, Composer ignores {listed(keys)} and builds {built}. {_PATCH}"
+        yield f"Under FSDP2, Composer ignores {listed(keys)} and builds {built}. {PATCH_CURE}"
     if _strategy(config) in _HYBRID_FALLBACK and plan.degree(REPLICATE) is None:
         yield f"{_strategy(config)} has no {DEGREE_KEY[REPLICATE]} to go with it, so this is full sharding."
     if ignored := sorted(FSDP_KEYS & config.fsdp.keys() - FSDP2_KEYS - MESH_KEYS):
@@ -61,7 +60,7 @@ def _fsdp2_warnings(config: Config) -> Iterator[str]:
     if tensor != 1:
         yield (
             "Under FSDP2, TP fails in Composer: its optimizer keeps the parameters from before TP. "
-            "harness.composer.patch() cures that."
+            f"{PATCH_CURE}"
         )
 
 

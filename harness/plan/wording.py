@@ -22,6 +22,11 @@ _BRIEF.maxlist = _BRIEF.maxtuple = 8
 _BRIEF.maxlevel = 3
 _BRIEF.maxstring = 80
 
+PATCH_CURE = (
+    "Launch with `composer -m harness.composer train.py CONFIG`, "
+    "or call harness.composer.patch() before making the Trainer."
+)
+
 
 def brief(value: object) -> str:
     """A user's value, short and with control characters escaped."""

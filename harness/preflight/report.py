@@ -25,6 +25,7 @@ class Report:
     ran_on: MeshPlan
     stages: tuple[Stage, ...]
     notes: tuple[str, ...]
+    backend: str = "gloo"
 
     @property
     def exit_status(self) -> int:
@@ -34,6 +35,7 @@ class Report:
     def as_json(self) -> dict[str, Any]:
         return {
             "subject": self.subject,
+            "backend": self.backend,
             "verdict": {0: "passed", 1: "failed", 3: "incomplete"}[self.exit_status],
             "ran_on": {"names": self.ran_on.names, "shape": self.ran_on.shape, "ranks": self.ran_on.ranks},
             "stages": [asdict(stage) for stage in self.stages],
@@ -49,10 +51,11 @@ class Report:
                 label = "Cure" if stage.verdict == "failed" else "To go further"
                 rows.append(_hanging(" " * 24, f"{label}: {stage.cure}"))
         notes = [_hanging("  - ", note) for note in self.notes]
+        where = self.subject + " (emulated GPUs)" * (self.backend == "emulated")
         ending = {
-            0: f"Every stage passed on {self.subject}.",
-            1: f"This config fails on {self.subject}.",
-            3: f"No full answer: nothing failed on {self.subject}, but not every stage could be tried.",
+            0: f"Every stage passed on {where}.",
+            1: f"This config fails on {where}.",
+            3: f"No full answer: nothing failed on {where}, but not every stage could be tried.",
         }
         return "\n".join([*rows, "", "How this differs from your job:", *notes, "", ending[self.exit_status]])
 

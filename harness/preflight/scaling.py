@@ -9,6 +9,7 @@ from harness.plan import REPLICATE, SHARD, TENSOR, Config, MeshPlan
 from harness.plan.wording import DEGREE_KEY, listed
 from harness.subjects import Settings
 
+_ON_META = "meta", "mixed"
 # These name parts of the user's program, or ranks of the real world.
 _NOT_PORTABLE = ("ignored_modules", "load_planner", "process_group", "save_planner")
 
@@ -18,9 +19,22 @@ class ScaledJob:
     plan: MeshPlan
     settings: Settings
     notes: tuple[str, ...]
+    init_device: str = "cpu"
 
 
-def fit(config: Config, comfortable: int, most: int) -> ScaledJob:
+def wants_gpus(config: Config) -> bool:
+    trainer = config.trainer
+    on_gpus_only = _precision(config) != "fp32" or trainer.init_device in _ON_META
+    return config.fsdp_version == 1 or on_gpus_only or bool(config.fsdp.get("activation_cpu_offload"))
+
+
+def _precision(config: Config) -> str:
+    """llm-foundry's default, if the file is one of its. Composer's own depends on the device."""
+    unsaid = "fp32" if config.trainer.global_batch is None else "amp_bf16"
+    return str(config.trainer.precision or unsaid).lower()
+
+
+def fit(config: Config, comfortable: int, most: int, has_gpus: bool = False) -> ScaledJob:
     """Scale a world of over `comfortable` ranks down. Unequal axes may take more, up to `most`."""
     plan, fsdp = shrink(config.plan, comfortable, most), dict(config.fsdp)
     tp = None if config.tp is None else {DEGREE_KEY[TENSOR]: config.tp.get(DEGREE_KEY[TENSOR], 1)}
@@ -33,10 +47,25 @@ def fit(config: Config, comfortable: int, most: int) -> ScaledJob:
         notes.append("The toy's own layer plan stands in for yours under TP.")
     if dropped := [key for key in _NOT_PORTABLE if fsdp.pop(key, None) is not None]:
         notes.append(f"Not tried: {listed(dropped)}.")
-    if not isinstance(fsdp.get("mixed_precision"), dict):
+    precision, init_device = _precision(config), config.trainer.init_device
+    if not has_gpus and precision != "fp32":
+        notes.append(f"Not tried: the precision {precision}, which needs GPUs.")
+        precision = "fp32"
+    elif precision == "amp_fp8":
+        notes.append("Not tried: amp_fp8, which needs Transformer Engine. It is replaced by amp_bf16.")
+        precision = "amp_bf16"
+    if init_device in _ON_META and not has_gpus:
+        notes.append(f"Not tried: init_device: {init_device}, which needs GPUs.")
+    init_device = init_device if init_device in _ON_META and has_gpus else "cpu"
+    if init_device == "mixed":  # as llm-foundry does
+        fsdp = {"load_monolith_rank0_only": True} | fsdp | {"sync_module_states": True}
+    if config.trainer.unread:
+        notes.append(f"Not tried, for want of a value: {listed(config.trainer.unread)}.")
+    if precision == "fp32" and not isinstance(fsdp.get("mixed_precision"), dict):
         notes.append("The Trainer's precision is fp32, so every named mixed_precision mode is fp32 too.")
     block = "fsdp2" if config.block.split(".")[-1] == "fsdp2" else "fsdp"
-    return ScaledJob(plan, Settings(fsdp, tp, block, config.fsdp_version, as_written=True), tuple(notes))
+    settings = Settings(fsdp, tp, block, config.fsdp_version, as_written=True, precision=precision)
+    return ScaledJob(plan, settings, tuple(notes), init_device)
 
 
 def shrink(plan: MeshPlan, comfortable: int, most: int) -> MeshPlan:

@@ -1,12 +1,15 @@
 """Runs a config's stages on one subject."""
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from harness.backends import choice
 from harness.checks import toy
 from harness.checks.checkpoints import check_resumes, saved_run
 from harness.checks.drive import launch
@@ -14,21 +17,54 @@ from harness.checks.mesh import check_mesh
 from harness.checks.simulate import MAX_WORLD_SIZE, simulate
 from harness.checks.training import check_training, check_warm_groups
 from harness.errors import BackendUnavailable, RunError, RunTimeout
+from harness.launch.caller import Caller, calling
 from harness.launch.limits import max_ranks
+from harness.launch.options import Options
 from harness.plan import Config
+from harness.plan.trainer import batch_problem
 from harness.preflight.report import Report, Stage
-from harness.preflight.scaling import ScaledJob, fit
+from harness.preflight.scaling import ScaledJob, fit, wants_gpus
 from harness.subjects import Subject, Workload, make_subject
 from harness.subjects.protocol import Limit, NamedSubject
-from harness.subjects.reference import mixed_dtypes
+from harness.subjects.reference import dtype_named, mixed_dtypes
 
 Progress = Callable[[str], AbstractContextManager[Any]]
 _COMFORTABLE = 8  # ranks that two cores take through every stage in well under a minute
 
 
-def check_config(config: Config, name: str, progress: Progress, limit: int | None, timeout: float) -> Report:
+class _OnBackend(Caller):
+    def __init__(self, backend: str) -> None:
+        self._backend = backend
+
+    def options(self) -> Options:
+        return Options(backend=self._backend)
+
+
+def check_config(
+    config: Config, name: str, progress: Progress, limit: int | None, timeout: float, backend: str = "auto"
+) -> Report:
     most = min(limit or max_ranks(), max_ranks())
-    job = fit(config, most if limit else min(_COMFORTABLE, most), most)
+    sizes = most if limit else min(_COMFORTABLE, most), most
+    chosen, notes = _choose_backend(backend, config, fit(config, *sizes).plan.world_size)
+    job = fit(config, *sizes, has_gpus=chosen != "gloo")
+    with calling(_OnBackend(chosen)):
+        report = _run_stages(config, replace(job, notes=(*notes, *job.notes)), name, progress, most, timeout)
+    return replace(report, backend=chosen)
+
+
+def _choose_backend(requested: str, config: Config, world_size: int) -> tuple[str, list[str]]:
+    chosen = choice.place(requested, world_size).backend
+    if (requested, chosen) == ("auto", "gloo") and wants_gpus(config):
+        try:
+            chosen = choice.place("emulated", world_size).backend
+        except BackendUnavailable as error:
+            return chosen, [f"This config needs CUDA, but {error}"]
+    return chosen, ["It ran on emulated GPUs, under the race detector."] * (chosen == "emulated")
+
+
+def _run_stages(
+    config: Config, job: ScaledJob, name: str, progress: Progress, most: int, timeout: float
+) -> Report:
     subject = make_subject(name, job.settings)
     with progress("starting ranks"):
         limits = _limits(name, subject, job, most, timeout)
@@ -44,6 +80,8 @@ def check_config(config: Config, name: str, progress: Progress, limit: int | Non
                 stages.append(
                     _with_cure(result, subject, job, timeout) if result.verdict == "failed" else result
                 )
+    if config.trainer.global_batch is not None:
+        stages.append(_batch_size(config))
     if job.plan != config.plan:
         with progress("full size"):
             stages.append(_full_size(config, subject if not limits.get("mesh") else None, timeout))
@@ -51,9 +89,26 @@ def check_config(config: Config, name: str, progress: Progress, limit: int | Non
 
 
 def _workload(job: ScaledJob) -> Workload:
-    dtypes = mixed_dtypes(job.settings.fsdp).values()
+    dtypes = [*mixed_dtypes(job.settings).values()]
+    if job.settings.precision != "fp32" and (autocast := dtype_named(job.settings.precision)):
+        dtypes.append(autocast)
     coarsest = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
-    return toy.workload(job.plan, steps=2, precision=coarsest)
+    workload = toy.workload(job.plan, steps=2, precision=coarsest)
+    return replace(workload, model=functools.partial(_build_on, job.init_device, workload.model))
+
+
+def _build_on(init_device: str, build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+    """The process that the ranks are compared with has a world of one, and takes its weights from them."""
+    on_meta = {"meta": dist.get_world_size() > 1, "mixed": dist.get_rank() > 0}.get(init_device)
+    with torch.device("meta" if on_meta else "cpu"):
+        return build()
+
+
+def _batch_size(config: Config) -> Stage:
+    size = config.plan.world_size
+    if problem := batch_problem(config.trainer, size):
+        return Stage("batch size", "failed", problem, "Change it, or llm-foundry will refuse to start.")
+    return Stage("batch size", "passed", f"{config.trainer.global_batch} rows divide among {size} ranks.")
 
 
 def _mesh(subject: Subject, job: ScaledJob, timeout: float) -> str:

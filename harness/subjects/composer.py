@@ -17,7 +17,7 @@ import harness.composer
 from harness.composer.edits import HOW_TO_INSTALL
 from harness.mesh import device
 from harness.plan import REPLICATE, SHARD, TENSOR, MeshPlan
-from harness.plan.wording import DEGREE_KEY
+from harness.plan.wording import DEGREE_KEY, PATCH_CURE
 from harness.subjects import composer_is_installed
 from harness.subjects.loop import data_parallel_size
 from harness.subjects.protocol import TRY_FSDP1, Checkpoint, Limit, Meshes, Observer, Settings, Workload
@@ -56,7 +56,7 @@ class Composer:
         return None
 
     def cure(self) -> tuple[str, str] | None:
-        cure = "composer-patched", "Call harness.composer.patch() before making the Trainer."
+        cure = "composer-patched", PATCH_CURE
         return cure if self.settings.fsdp_version == 2 and not self.patched else None
 
     def meshes(self, plan: MeshPlan) -> Meshes:
@@ -104,7 +104,7 @@ class Composer:
             model=as_composer_model(model),
             parallelism_config=self.parallelism_config(plan, model),
             device=composer_device(),
-            precision="fp32",
+            precision=self.settings.precision,
             progress_bar=False,
             run_name="check",
             seed=0,
@@ -174,6 +174,10 @@ def _relay(microbatches: int) -> Any:
 
     class Relay(Callback):  # type: ignore[misc]
         observer: Observer
+
+        def fit_start(self, state: Any, logger: Any) -> None:
+            if state.scaler:  # so that the gradients that are seen after backward are the true ones
+                state.scaler._init_scale = 1.0
 
         def before_train_batch(self, state: Any, logger: Any) -> None:
             self.losses: list[float] = []

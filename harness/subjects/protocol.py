@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from harness.plan import MeshPlan
 
 TRY_FSDP1 = (
-    "Run this with --subject composer on a machine with {} GPUs, "
-    "or try the same layout under FSDP2 with --fsdp-version 2."
+    "Use --backend emulated, which needs a C++ compiler, or a machine with {} GPUs. "
+    "Or try the same layout under FSDP2 with --fsdp-version 2."
 )
 
 
@@ -52,6 +52,8 @@ class Settings:
     """Whether the blocks describe the mesh themselves. If not, the plan's degrees or grid are added."""
     async_save: bool = False
     """Only the reference has it."""
+    precision: str = "fp32"
+    """Or amp_bf16 or amp_fp16, which need GPUs."""
 
 
 class Checkpoint(NamedTuple):

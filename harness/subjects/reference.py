@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,13 +16,15 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from harness import compat
 from harness.composer.gradients import step_mixed_groups_singly
-from harness.mesh import warm_up
+from harness.mesh import device, warm_up
 from harness.plan import TENSOR, MeshPlan
-from harness.subjects import reference_files
+from harness.plan.wording import DEGREE_KEY
+from harness.subjects import reference_files, reference_fsdp1
 from harness.subjects.loop import Loop
 from harness.subjects.own import build_meshes
 from harness.subjects.protocol import TRY_FSDP1, Checkpoint, Limit, Meshes, Settings, Workload
 
+_DTYPE_KEYS = "param_dtype", "reduce_dtype"
 _DTYPES = {
     torch.float32: ("float32", "fp32"),
     torch.float16: ("float16", "half", "fp16", "amp", "amp_fp16"),
@@ -30,17 +32,19 @@ _DTYPES = {
 }
 
 
-def mixed_dtypes(fsdp: Mapping[str, Any]) -> dict[str, torch.dtype]:
-    """The dtypes that `mixed_precision` spells out. Its named modes mean fp32 in an fp32 run."""
-    asked = fsdp.get("mixed_precision")
+def mixed_dtypes(settings: Settings) -> dict[str, torch.dtype]:
+    """The dtypes that `mixed_precision` spells out, or that its named mode makes of the run's precision."""
+    asked, low = settings.fsdp.get("mixed_precision", "DEFAULT"), settings.precision
     if not isinstance(asked, Mapping):
-        return {}
-    return {
-        key: dtype
-        for key in ("param_dtype", "reduce_dtype")
-        for dtype, names in _DTYPES.items()
-        if str(asked.get(key)).removeprefix("torch.") in names
-    }
+        modes = {"PURE": (low, low), "DEFAULT": (low, "fp32")} if low != "fp32" else {}
+        asked = dict(zip(_DTYPE_KEYS, modes.get(str(asked).upper(), ()), strict=False))
+    return {key: dtype for key in _DTYPE_KEYS if (dtype := dtype_named(asked.get(key)))}
+
+
+def dtype_named(name: object) -> torch.dtype | None:
+    return next(
+        (dtype for dtype, names in _DTYPES.items() if str(name).removeprefix("torch.") in names), None
+    )
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,13 @@ class Reference:
     def cure(self) -> None: ...
 
     def training_limit(self, world_size: int) -> Limit | None:
-        further = TRY_FSDP1.format(world_size)
-        return Limit("The reference has no FSDP1.", further) if self.settings.fsdp_version == 1 else None
+        if self.settings.fsdp_version == 2:
+            return None
+        if self.settings.tp and self.settings.tp.get(DEGREE_KEY[TENSOR], 1) != 1:
+            return Limit(
+                "The reference has no TP under FSDP1.", "Use --subject composer, or --fsdp-version 2."
+            )
+        return None if device().type == "cuda" else Limit("FSDP1 needs CUDA.", TRY_FSDP1.format(world_size))
 
     def meshes(self, plan: MeshPlan) -> Meshes:
         return build_meshes(plan)
@@ -68,7 +77,10 @@ class Reference:
         fsdp = self.settings.fsdp
         meshes = self.meshes(plan)
         _start_from_rank0(model)
-        shard(model, meshes, fsdp)
+        shard(model, meshes, self.settings)
+        if self.settings.precision != "fp32":
+            autocast = torch.autocast(device().type, dtype_named(self.settings.precision))
+            workload = replace(workload, loss=autocast(workload.loss))
         for mesh in compat.resharding_meshes(model):
             warm_up(mesh)
         optimizer = workload.optimizer(model)
@@ -88,7 +100,8 @@ class Reference:
         return loop
 
 
-def shard(model: Any, meshes: Meshes, fsdp: Mapping[str, Any]) -> None:
+def shard(model: Any, meshes: Meshes, settings: Settings) -> None:
+    fsdp = settings.fsdp
     if TENSOR in (meshes.whole.mesh_dim_names or ()):
         parallelize_module(model, meshes.whole[TENSOR], model.layer_plan())
     units = [module for module in model.modules() if model.net.fsdp_wrap_fn(module)]
@@ -96,7 +109,9 @@ def shard(model: Any, meshes: Meshes, fsdp: Mapping[str, Any]) -> None:
     for key, wrapper in wrappers.items():
         if fsdp.get(key):
             apply_activation_checkpointing(model, wrapper, model.net.activation_checkpointing_fn)
-    dtypes = mixed_dtypes(fsdp)
+    dtypes = mixed_dtypes(settings)
+    if settings.fsdp_version == 1:
+        return reference_fsdp1.shard(model, meshes.fsdp, fsdp, dtypes)
     for unit in [*units, model]:
         fully_shard(
             unit,
@@ -107,6 +122,10 @@ def shard(model: Any, meshes: Meshes, fsdp: Mapping[str, Any]) -> None:
 
 
 @torch.no_grad()
-def _start_from_rank0(model: torch.nn.Module) -> None:
+def _start_from_rank0(model: Any) -> None:
+    if next(model.parameters()).is_meta:
+        model.to_empty(device=device())
+        model.net.embed.weight = model.net.head.weight  # to_empty unties them
+        model.net.apply(model.net.param_init_fn)
     for tensor in [*model.parameters(), *model.buffers()]:
         torch.distributed.broadcast(tensor.detach(), src=0)

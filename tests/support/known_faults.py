@@ -56,6 +56,10 @@ FAULTS = {
         "clipping by norm fails when parameters lie on different meshes",
         r"^\w+Error: .*(got mixed torch.Tensor and DTensor|different meshes|same mesh|cross-mesh)",
     ),
+    "new folder": Fault(
+        "a sharded save has rank 0 refuse a folder that another rank has just made",
+        r"^ValueError: Directory .*new already exists",
+    ),
     "unreadable monolith": Fault(
         "if rank 0 cannot read a checkpoint that it alone loads, the other ranks wait for it",
         r"^AssertionError: With checkpoint.pt \w+, loading hangs or crashes.*\n\nMismatch: [\s\S]*barrier",
