@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from harness.backends.nccl import Nccl
+from harness.backends.nccl import Nccl, recording
 from harness.backends.protocol import RankSettings
 from harness.emulation import build
 from harness.errors import BackendUnavailable
@@ -28,7 +28,7 @@ class Emulated(Nccl):
             raise BackendUnavailable(str(error)) from None
 
     def reserve(self, world_size: int) -> AbstractContextManager[list[dict[str, str]]]:  # type: ignore[override]
-        return nullcontext([{"CUDA_VISIBLE_DEVICES": ""}] * world_size)
+        return nullcontext([recording() | {"CUDA_VISIBLE_DEVICES": ""}] * world_size)
 
     def set_up(self, settings: RankSettings, tell: Callable[[Any], None]) -> None:
         from harness.backends.emulated_findings import Teller

@@ -25,8 +25,14 @@ def attach(dumps: Mapping[int, dict[str, Any]]) -> str:
     return f"\n\nFlight Recorder (the whole dump is {file.name}):\n\n{table}"
 
 
+def _numbers(entry: dict[str, Any]) -> tuple[object, ...]:
+    return entry.get("pg_id"), entry.get("collective_seq_id"), entry.get("p2p_seq_id")
+
+
 def _unfinished(dump: dict[str, Any]) -> list[str]:
-    entries = [entry for entry in dump.get("entries", ()) if entry.get("state") != "completed"]
+    # The calls of a batch share its numbers, and only its last entry ever changes state.
+    batches = {_numbers(entry): entry for entry in dump.get("entries", ())}
+    entries = [entry for entry in batches.values() if entry.get("state") != "completed"]
     return [
         f"{entry.get('profiling_name')} #{entry.get('collective_seq_id')} "
         f"on {' '.join(map(str, entry.get('process_group', ())))}: {entry.get('state')}"

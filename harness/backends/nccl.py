@@ -36,9 +36,8 @@ class Nccl:
     @contextlib.contextmanager
     def reserve(self, world_size: int) -> Iterator[list[dict[str, str]]]:
         usable = gpus.find().usable
-        recording = {} if _RECORDING.keys() & os.environ.keys() else _RECORDING
         with gpus.borrowed(usable, min(world_size, len(usable))) as held:
-            yield [recording | rank_environment(rank, world_size, held) for rank in range(world_size)]
+            yield [recording() | rank_environment(rank, world_size, held) for rank in range(world_size)]
 
     def set_up(self, settings: RankSettings, tell: Callable[[Any], None]) -> None:
         import torch
@@ -78,6 +77,11 @@ class Nccl:
         from harness import compat
 
         return compat.flight_recorder_dump()
+
+
+def recording() -> dict[str, str]:
+    """What switches Flight Recorder on, unless the user has chosen."""
+    return {} if _RECORDING.keys() & os.environ.keys() else _RECORDING
 
 
 def rank_environment(rank: int, world_size: int, devices: Sequence[str]) -> dict[str, str]:

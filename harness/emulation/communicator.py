@@ -30,6 +30,7 @@ class Transfer(NamedTuple):
     reads: Sequence[torch.Tensor]
     writes: Sequence[torch.Tensor]
     start: Callable[[Any, list[torch.Tensor], list[torch.Tensor]], Any]
+    peer: int | None = None  # of a send or recv, by rank in the group
 
 
 class Communicator:
@@ -94,14 +95,14 @@ class Communicator:
         self._has_run |= is_collective
         self._connected.add(route)
 
-    def enqueue(self, transfers: Sequence[Transfer]) -> Any:
+    def enqueue(self, transfers: Sequence[Transfer], done: Callable[[], None] | None) -> Any:
         """They run as one kernel, so that a batch's sends and receives do not wait for each other."""
         name, gloo = self.name, self._gloo
         op = transfers[0].op if len({each.op for each in transfers}) == 1 else "batch_isend_irecv"
         runtime.stream_owners[self.stream.stream_id] = StreamOwner(group=name)
         starts = [
             partial(start, gloo, [*map(native.on_host, reads)], [*map(native.on_host, writes)])
-            for _, reads, writes, start in transfers
+            for _, reads, writes, start, _ in transfers
         ]
         reads = [tensor for each in transfers for tensor in each.reads]
         writes = [tensor for each in transfers for tensor in each.writes]
@@ -110,7 +111,7 @@ class Communicator:
             self._tickets.popleft()
         self._tickets.append(ticket)
         self._latest = Collective(op, name, runtime.current_line())
-        run_later(ticket, partial(_run, starts, f"{op} on {name}"))
+        run_later(ticket, partial(_run, starts, f"{op} on {name}", done))
         return ticket
 
     def flush(self) -> None:
@@ -123,9 +124,11 @@ class Communicator:
             ticket.finish("")
 
 
-def _run(starts: Sequence[Callable[[], Any]], what: str) -> None:
+def _run(starts: Sequence[Callable[[], Any]], what: str, done: Callable[[], None] | None) -> None:
     try:
         for work in filter(None, [start() for start in starts]):
             work.wait()
     except RuntimeError as error:
         raise RuntimeError(f"NCCL's {what}: {error}") from None
+    if done:
+        done()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from harness.emulation import refusals, runtime, transfers
+from harness.emulation import flight_recorder, refusals, runtime, transfers
 from harness.emulation.communicator import Communicator, Transfer
 from harness.emulation.runtime import native
 
@@ -56,6 +56,7 @@ class Group:
         self._made: Counter[int | None] = Counter()
         self._batch: list[Transfer] | None = None
         self._eager_device: Any = None
+        self._log: flight_recorder.GroupLog | None = None
         self._batch_waits, self._calls, self._splits = False, 0, 0
         waits = [os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT") for prefix in ("TORCH_", "")]
         self._blocks_host = "1" in waits
@@ -78,11 +79,12 @@ class Group:
             self._batch.append(transfer)
             self._batch_waits = waits
             return None
-        return self._launch(communicator, [transfer], waits)
+        return self._launch(communicator, [transfer], waits, batched=False)
 
-    def _launch(self, communicator: Communicator, batch: list[Transfer], waits: bool) -> Any:
+    def _launch(self, communicator: Communicator, batch: list[Transfer], waits: bool, batched: bool) -> Any:
         self._calls += 1
-        ticket, op = communicator.enqueue(batch), batch[0].op
+        self._log = self._log or flight_recorder.GroupLog(self, self._members, self._rank, self._timeout)
+        ticket, op = communicator.enqueue(batch, self._log.record(batch, batched)), batch[0].op
         tensors = [tensor for each in batch for tensor in (*each.reads, *each.writes)]
         stashes = _MODERN and op not in ("send", "recv")
         for tensor in () if stashes else tensors:
@@ -113,7 +115,7 @@ class Group:
         if not batch:
             return None
         device = [*batch[0].reads, *batch[0].writes][0].device.index
-        return self._launch(self._communicator(device), batch, self._batch_waits)
+        return self._launch(self._communicator(device), batch, self._batch_waits, batched=True)
 
     def allreduce(self, tensors: Tensors, options: Any) -> Any:
         refusals.contiguous(refusals.only(tensors))
@@ -231,9 +233,9 @@ class Group:
                 f"NCCL error: invalid usage. Rank {self._rank} cannot {op} with {peer}."
             )
         if self._batch is not None or (_MODERN and self._eager_device is not None):
-            return self._issue(Transfer(op, reads, writes, partial(getattr(transfers, op), peer)))
+            return self._issue(Transfer(op, reads, writes, partial(getattr(transfers, op), peer), peer))
         start = partial(getattr(transfers, op), int(peer > self._rank))
-        return self._issue(Transfer(op, reads, writes, start), peer=peer)
+        return self._issue(Transfer(op, reads, writes, start, peer), peer=peer)
 
     def barrier(self, options: Any) -> Any:
         used = [device for _, device in self._communicators]
@@ -291,6 +293,7 @@ def _with_own_messages_paired(batch: list[Transfer], rank: int) -> list[Transfer
 
 
 def install() -> None:
+    flight_recorder.install()
     backend = native.ProcessGroupNCCL
     backend.Options, backend.NCCLConfig = Options, SimpleNamespace
     backend.options = property(lambda self: self._group.options)
