@@ -7,7 +7,7 @@ from hypothesis import settings
 # One seed needs only one fork server, which halves the start-up of each inner session.
 os.environ.setdefault("PYTHONHASHSEED", "0")
 
-pytest_plugins = ["pytester", "tests.support.subjects"]
+pytest_plugins = ["pytester", "tests.support.subjects", "tests.support.hardware"]
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None)
 settings.register_profile("thorough", deadline=None, max_examples=5000)

@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from harness.checks.api import assert_checkpoint_round_trips, assert_trains_like_one_process
     from harness.checks.simulate import simulate
-    from harness.errors import ColdGroup, Deadlock, Mismatch, RankDied, RunError, RunTimeout, StreamRace
+    from harness.errors import (
+        ColdGroup,
+        Deadlock,
+        GpuWarning,
+        Mismatch,
+        RankDied,
+        RunError,
+        RunTimeout,
+        StreamRace,
+    )
     from harness.intercept.warm import expect_warm_groups
     from harness.launch.api import run
     from harness.mesh import build_mesh, device, warm_up
@@ -21,6 +30,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ColdGroup",
     "Deadlock",
+    "GpuWarning",
     "MeshPlan",
     "Mismatch",
     "PlanError",
@@ -46,6 +56,7 @@ _HOMES = {
     "harness.errors": (
         "ColdGroup",
         "Deadlock",
+        "GpuWarning",
         "Mismatch",
         "RankDied",
         "RunError",

@@ -1,5 +1,7 @@
 """A plan as a DeviceMesh, and the sync fix. Production code may use this: it needs only torch."""
 
+import os
+import threading
 from typing import Any
 
 import torch
@@ -16,8 +18,15 @@ _SIZES_BY_ALGORITHM = 1, 1 << 14, 1 << 20
 def device() -> torch.device:
     """This rank's device: its GPU if the default group is for GPUs, else the CPU."""
     if dist.is_initialized() and transport_of(dist.get_backend_config()).device == "cuda":
-        return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cuda", torch.cuda.current_device() or _gpu_of_a_new_thread())
     return torch.device("cpu")
+
+
+def _gpu_of_a_new_thread() -> int:
+    """CUDA starts each thread on GPU 0, whichever the rank has chosen."""
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    is_main = threading.current_thread() is threading.main_thread()
+    return 0 if is_main or index >= torch.cuda.device_count() else index
 
 
 def build_mesh(plan: MeshPlan, warm_up: bool = True) -> DeviceMesh:

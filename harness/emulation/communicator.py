@@ -95,8 +95,11 @@ class Communicator:
         self._has_run |= is_collective
         self._connected.add(route)
 
-    def enqueue(self, transfers: Sequence[Transfer], done: Callable[[], None] | None) -> Any:
-        """They run as one kernel, so that a batch's sends and receives do not wait for each other."""
+    def enqueue(self, transfers: Sequence[Transfer], done: Callable[[], None] | None, inline: bool) -> Any:
+        """They run as one kernel, so that a batch's sends and receives do not wait for each other.
+
+        An `inline` one is on the current stream, but still takes its turn among this communicator's.
+        """
         name, gloo = self.name, self._gloo
         op = transfers[0].op if len({each.op for each in transfers}) == 1 else "batch_isend_irecv"
         runtime.stream_owners[self.stream.stream_id] = StreamOwner(group=name)
@@ -106,7 +109,10 @@ class Communicator:
         ]
         reads = [tensor for each in transfers for tensor in each.reads]
         writes = [tensor for each in transfers for tensor in each.writes]
-        ticket = native.enqueue(self.stream, op, reads, writes)
+        stream = torch.cuda.current_stream(self.stream.device_index) if inline else self.stream
+        native.follow(stream, self.stream)
+        ticket = native.enqueue(stream, op, reads, writes)
+        native.follow(self.stream, stream)
         while self._tickets and self._tickets[0].has_finished():
             self._tickets.popleft()
         self._tickets.append(ticket)

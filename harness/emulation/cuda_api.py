@@ -227,6 +227,7 @@ def install() -> None:
     )
     torch.cuda.nccl.version = lambda: NCCL_VERSION
     torch.backends.cudnn.is_available = lambda: False
+    torch.backends.cudnn.is_acceptable = lambda tensor: False  # without a warning
     for reader in "tolist", "numpy", "__reduce_ex__":  # they read memory with no operator
         _before(torch.Tensor, reader, native.read_on_host)
     _before(torch.autograd, "_engine_run_backward", lambda *_: native.start_backward())

@@ -17,7 +17,8 @@ from harness.emulation import flight_recorder, refusals, runtime, transfers
 from harness.emulation.communicator import Communicator, Transfer
 from harness.emulation.runtime import native
 
-# From 2.8 a blocking call gives no Work, Works hold their tensors, and eager groups serve lone sends.
+# From 2.8 a blocking call runs on the current stream and gives no Work, Works hold their tensors,
+# and eager groups serve lone sends.
 _MODERN = torch.__version__ >= "2.8"
 _ROUTES = {"all_reduce": "tree", "barrier": "tree", "send": "pairs", "recv": "pairs"}
 _ROUTES |= dict.fromkeys(("all_to_all", "gather", "scatter"), "all pairs")  # and the rest go round a ring
@@ -84,9 +85,9 @@ class Group:
     def _launch(self, communicator: Communicator, batch: list[Transfer], waits: bool, batched: bool) -> Any:
         self._calls += 1
         self._log = self._log or flight_recorder.GroupLog(self, self._members, self._rank, self._timeout)
-        ticket, op = communicator.enqueue(batch, self._log.record(batch, batched)), batch[0].op
+        ticket, op = communicator.enqueue(batch, self._log.record(batch, batched), waits), batch[0].op
         tensors = [tensor for each in batch for tensor in (*each.reads, *each.writes)]
-        stashes = _MODERN and op not in ("send", "recv")
+        stashes = waits or (_MODERN and op not in ("send", "recv"))
         for tensor in () if stashes else tensors:
             tensor.record_stream(communicator.stream)
         outputs = [tensor for each in batch for tensor in each.writes or each.reads]

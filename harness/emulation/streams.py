@@ -44,13 +44,21 @@ class Stream(torch.Stream):
 
 class Event(torch.Event):
     def __new__(cls, enable_timing: bool = False, *args: Any, **kwargs: Any) -> "Event":
-        return super().__new__(cls, device="cuda", enable_timing=enable_timing)
+        return super().__new__(cls, device="cuda")
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
+        # torch times only events of exactly its own class.
+        self._timer = torch.Event("cuda", enable_timing=True) if enable_timing else None
 
     def record(self, stream: Any = None) -> None:
-        super().record(stream or torch.cuda.current_stream())
+        super().record(stream := stream or torch.cuda.current_stream())
+        if self._timer:
+            self._timer.record(stream)
+
+    def elapsed_time(self, other: Any) -> float:
+        if not (self._timer and other._timer):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        return self._timer.elapsed_time(other._timer)
 
     def wait(self, stream: Any = None) -> None:
         super().wait(stream or torch.cuda.current_stream())

@@ -38,7 +38,10 @@ class Caller:
         for warning in outcome.found(Warning):
             try:
                 warnings.warn(warning, stacklevel=4)
-            except Warning:  # a filter made it an error, but the user may have no way to mend it
+            except Warning:  # the user may have no way to mend it, so only a filter that names it counts
+                named = any(each[0] == "error" and each[2] is type(warning) for each in warnings.filters)
+                if named and not (outcome.failures or outcome.verdict):
+                    raise
                 warnings.showwarning(warning, type(warning), "mesh-harness", 0)
 
 

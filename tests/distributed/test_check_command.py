@@ -58,7 +58,7 @@ def test_a_fault_behind_a_right_layout_is_found_and_the_patch_is_seen_to_cure_it
     config = "fsdp_config: {state_dict_type: full, load_monolith_rank0_only: true}"
     result = check(config, "--world-size=2", "--fsdp-version=2", "--json")
     assert (result.exit_code, list(verdicts(result).values())) == (1, ["passed"] * 3 + ["failed"])
-    assert "harness.composer.patch()" in json.loads(result.stdout)["stages"][-1]["cure"]
+    assert "composer -m harness.composer" in json.loads(result.stdout)["stages"][-1]["cure"]
 
 
 @pytest.mark.composer
@@ -69,9 +69,9 @@ def test_the_patch_is_not_offered_for_what_it_does_not_cure(check):
     assert "patch()" not in result.stdout
 
 
-def test_fsdp1_at_scale_is_scaled_and_simulated_but_never_passed(check):
+def test_fsdp1_on_gloo_is_scaled_and_simulated_but_never_passed(check):
     config = "fsdp_config: {sharding_strategy: HYBRID_SHARD, data_parallel_replicate_degree: 8}"
-    result = check(config, "--world-size=512", "--subject=reference")
+    result = check(config, "--world-size=512", "--subject=reference", "--backend=gloo")
     assert result.exit_code == 3, result.stdout
     assert_expected_inline(
         result.stdout.split("\n", 1)[1],
@@ -102,6 +102,26 @@ How this differs from your job:
 No full answer: nothing failed on reference, but not every stage could be tried.
 """,
     )
+
+
+FOUNDRY = """
+model: {init_device: %s}
+precision: amp_bf16
+global_train_batch_size: 8
+device_train_microbatch_size: auto
+fsdp_config: {sharding_strategy: FULL_SHARD, mixed_precision: PURE, activation_cpu_offload: true}
+"""
+
+
+@pytest.mark.subjects("reference", "composer")
+@pytest.mark.parametrize(("init_device", "size", "batch"), [("meta", 2, "passed"), ("mixed", 3, "failed")])
+def test_an_llm_foundry_config_gets_a_full_answer(check, subject, request, init_device, size, batch):
+    name = request.node.callspec.params["subject"]
+    result = check(FOUNDRY % init_device, f"--world-size={size}", f"--subject={name}", "--json")
+    stages = dict.fromkeys(["mesh", "warm groups", "training", "checkpoint"], "passed")
+    assert verdicts(result) == stages | {"batch size": batch}, result.stdout
+    assert result.exit_code == (batch == "failed")
+    assert json.loads(result.stdout)["backend"] in ("emulated", "nccl")
 
 
 def test_a_setting_that_cannot_work_fails_its_stage(check):

@@ -1,14 +1,17 @@
 """The faults behind the reported one: each shows on stock Composer, and one part of the patch cures it."""
 
 import shutil
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 
+import harness
 from harness import plan_mesh
 from harness.checks import toy
 from harness.checks.checkpoints import check_resumes, saved_run
@@ -88,6 +91,19 @@ def load_a_truncated_file(subject):
         assert "Rank 0 cannot read the checkpoint" in check_damaged_file(saved, "truncated")
 
 
+def save_to_a_new_folder(subject):
+    def save(folder):
+        from composer.checkpoint.save import save_state_dict_to_disk
+
+        subject.prepare()
+        state = {"weight": distribute_tensor(torch.ones(2), harness.build_mesh(FLAT), [Shard(0)])}
+        save_state_dict_to_disk(state, f"{folder}/new")
+
+    for schedule in range(4):
+        with tempfile.TemporaryDirectory() as folder:
+            harness.run(save, folder, schedule=schedule, preload=subject.preload)
+
+
 SCENARIOS = {
     "ignored layout": ("mesh", lambda subject: check_mesh(subject, HSDP)),
     "cold groups": (
@@ -109,6 +125,7 @@ SCENARIOS = {
         "mixed_meshes",
         lambda subject: train(subject, plan_mesh(1), root_parameter=True, max_grad_norm=0.05),
     ),
+    "new folder": ("new_folder", save_to_a_new_folder),
     "unreadable monolith": ("load_errors", load_a_truncated_file),
 }
 

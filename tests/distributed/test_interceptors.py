@@ -6,10 +6,12 @@ import sys
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import harness
 from harness.intercept import chain, tap, warm
+from harness.intercept.signatures import OPS
 from tests.support.programs import ones, total
 
 
@@ -94,3 +96,8 @@ print(has_kernel("allreduce_"), has_kernel("broadcast_"), dist.Work.wait is wait
       dist.distributed_c10d._new_process_group_helper is make)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "True False True True\n"
+
+
+def test_the_tap_knows_every_op_of_c10d():
+    names = {op.split("::")[1] for op in torch._C._dispatch_get_all_op_names() if op.startswith("c10d::")}
+    assert "allreduce_" in names and names - set(OPS) - {"check_for_nan"} == set()  # which is local

@@ -61,10 +61,11 @@ def send_and_receive(rank):
 
 
 def receive_from_any(rank):
+    hosts = dist.new_group(backend="gloo")  # NCCL has no such receive
     if rank == 0:
-        dist.send(torch.ones(1), 1)  # <-
+        dist.send(torch.ones(1), 1, hosts)  # <-
     elif rank == 1:
-        dist.recv(torch.ones(1, dtype=torch.int32))  # <-
+        dist.recv(torch.ones(1, dtype=torch.int32), group=hosts)  # <-
 
 
 def coalesced_sizes(rank):

@@ -1,6 +1,9 @@
-"""What only real GPUs can show. Without them these skip."""
+"""The harness on NCCL, real or emulated. On gloo these skip."""
 
+import os
 import time
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import harness
 from harness.backends import gpus
+from harness.watch.rank import device_waits
 from tests.support.programs import assert_names_its_lines, ones, total
 
 STARTS = 20
@@ -47,6 +51,7 @@ def tally(hung, starts):
 
 
 @pytest.mark.nccl_only
+@pytest.mark.real_gpu
 @pytest.mark.timeout(3 * STARTS * 60)
 def test_hsdp_starts_many_times(ranks, record_property, capsys):
     hung = count_hangs(ranks, start_hsdp, STARTS, world_size=max(4, len(gpus.find().usable) // 2 * 2))
@@ -66,33 +71,134 @@ def test_the_stress_test_claims_a_reproduction_only_if_one_hung(ranks):
     modelled = {"world_size": 4, "backend": "gloo", "lazy_groups": True}
     assert "does NOT reproduce" in tally(count_hangs(ranks, start_hsdp, 1, **modelled), 1)
     assert tally(count_hangs(ranks, racy, 1, **modelled), 1) == (
-        "0 of 1 hung with the sync fix, 1 of 1 hung without it, 0 of 1 hung with device_id instead. "
+        "0 of 1 hung with the sync fix, 1 of 1 hung without it, 1 of 1 hung with device_id instead. "
         "The hang was reproduced."
     )
 
 
 @pytest.mark.nccl_only
-def test_each_rank_has_its_own_gpu_and_cpu_tensors_still_work(ranks):
+def test_our_world_is_plain_nccl_and_carries_cpu_tensors_with_one_warning(ranks):
     def program():
         on_cpu, on_gpu = torch.ones(1), ones()
-        dist.all_reduce(on_cpu)
+        for group in None, dist.new_group():
+            dist.all_reduce(on_cpu, group=group)  # <-
         dist.all_reduce(on_gpu)
-        return on_cpu.item(), on_gpu.item(), on_gpu.device.type
+        return dist.get_backend(), on_cpu.item(), on_gpu.item()
 
-    assert ranks.run(program, world_size=2) == [(2, 2, "cuda")] * 2
+    def in_its_own_world():
+        dist.init_process_group("nccl")
+        dist.all_reduce(torch.ones(1))
+
+    with pytest.warns(harness.GpuWarning, match="a plain NCCL job would refuse") as warned:
+        assert ranks.run(program, preload="tests.support.lenient_world") == [("nccl", 4, 2)] * 2
+    (warning,) = [each.message for each in warned if each.category is harness.GpuWarning]
+    assert_names_its_lines(warning, program)
+    with pytest.raises(RuntimeError, match="device type cpu"):
+        ranks.run(in_its_own_world, preload="tests.support.lenient_world")
+
+
+HOST_WAITS = {
+    "synchronize": lambda tensor: torch.cuda.synchronize(),
+    "item": lambda tensor: tensor.item(),
+    "print": lambda tensor: print(tensor),
+    "if": lambda tensor: bool(tensor * 2 > 0),
+    "copy": lambda tensor: tensor.cpu(),
+    "event": lambda tensor: torch.cuda.current_stream().record_event().synchronize(),
+}
 
 
 @pytest.mark.nccl_only
-def test_a_hang_at_a_later_synchronize_names_the_call_too(ranks):
+@pytest.mark.parametrize("wait", HOST_WAITS)
+def test_a_hang_names_the_call_and_the_line_where_the_host_spins(ranks, wait):
     def program():
         total()
         if dist.get_rank():
-            total()  # <-
-            torch.cuda.synchronize()  # <-
+            dist.all_reduce(tensor := ones())  # <-
+            HOST_WAITS[wait](tensor)  # <-
 
     with pytest.raises(harness.Deadlock, match="Flight Recorder") as caught:
         ranks.run(program, world_size=2, timeout=60)
     assert_names_its_lines(caught.value, program)
+
+
+@pytest.mark.nccl_only
+def test_a_hang_in_a_batch_of_sends_and_receives_is_seen(ranks):
+    def program():
+        total()
+        if dist.get_rank():
+            for work in dist.batch_isend_irecv([dist.P2POp(dist.irecv, ones(), 0)]):  # <-
+                work.wait()
+            torch.cuda.synchronize()  # <-
+
+    with pytest.raises(harness.Deadlock, match="recv") as caught:
+        ranks.run(program, world_size=2, timeout=60)
+    assert_names_its_lines(caught.value, program)
+
+
+@pytest.mark.nccl_only
+def test_a_hang_in_backward_names_the_call_of_backward(ranks):
+    def program():
+        model = torch.nn.parallel.DistributedDataParallel(nn.Linear(2, 2).cuda())
+        loss = model(ones(2)).sum()
+        if dist.get_rank():
+            loss.backward()  # <-
+        torch.cuda.synchronize()
+
+    with pytest.raises(harness.Deadlock) as caught:
+        ranks.run(program, world_size=2, timeout=60)
+    assert_names_its_lines(caught.value, program)
+
+
+@pytest.mark.nccl_only
+def test_a_hang_in_one_part_of_a_split_blames_only_its_members(ranks):
+    def program():
+        total(half := dist.split_group(split_ranks=[[0, 1], [2, 3]]))
+        if dist.get_rank() != 3:
+            total(half)  # <-
+
+    with pytest.raises(harness.Deadlock, match="for rank 3") as caught:
+        ranks.run(program, world_size=4, device_id=True, timeout=60)
+    assert_names_its_lines(caught.value, program)
+
+
+@pytest.mark.nccl_only
+def test_the_watch_keeps_no_tensor_alive(ranks):
+    def program():
+        for _ in range(30):
+            dist.all_reduce(ones(2**18), async_op=True).wait()
+            dist.all_reduce(ones(2**18))
+        torch.cuda.synchronize()
+        return torch.cuda.max_memory_allocated()
+
+    assert max(ranks.run(program, world_size=2)) < 8 * 2**20
+
+
+@pytest.mark.nccl_only
+@pytest.mark.world_size(1)
+def test_the_watch_touches_no_event_while_a_graph_is_captured(monkeypatch):
+    total()
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch.cuda.Event, "record", touched := Mock())
+    monkeypatch.setattr(device_waits, "_captures", 1)
+    total()
+    assert not device_waits.is_done(SimpleNamespace(query=touched)) and not touched.called
+
+
+@pytest.mark.nccl_only
+@pytest.mark.real_gpu
+@pytest.mark.world_size(2)
+def test_a_collective_can_be_captured_in_a_graph():
+    dist.all_reduce(tensor := ones())
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        dist.all_reduce(tensor)
+    graph.replay()
+    assert tensor.item() == 4
+
+
+@pytest.mark.world_size(1, backend="gloo")
+def test_a_rank_on_gloo_sees_no_gpu():
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "" and not torch.cuda.is_available()
 
 
 @pytest.mark.nccl_only
@@ -108,6 +214,8 @@ def test_a_rank_is_not_done_until_its_device_work_is(ranks):
 
 
 @pytest.mark.nccl_only
+@pytest.mark.real_gpu
+@pytest.mark.one_gpu
 def test_a_killed_run_gives_its_memory_back(ranks):
     def hog():
         free = torch.cuda.mem_get_info()[0]

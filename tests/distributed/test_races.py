@@ -1,4 +1,4 @@
-"""First-use races: each passes on eager groups, deadlocks on lazy ones, and passes after the sync fix.
+"""First-use races: each passes on plain gloo, deadlocks on lazy groups, and passes after the sync fix.
 
 On gloo the laziness is the harness's model. On NCCL it is the real thing.
 """
@@ -24,6 +24,12 @@ def overlap(groups):
         work.wait()
 
 
+def finish(group):
+    """On NCCL even a blocking call returns once it is queued, so the host must ask for the result."""
+    dist.all_reduce(token := ones(), group=group)
+    token.item()
+
+
 def checkerboard(mesh, axes=None):
     """Neighbours first use two axes in opposite orders."""
     axes = axes or mesh.mesh_dim_names[:2]
@@ -40,9 +46,9 @@ def crossed_over_the_tensor_axis(mesh):
     shard, tensor = mesh.get_group("shard"), mesh.get_group("tensor")
     if mesh.get_local_rank("shard") == mesh.get_local_rank("tensor"):
         work = total(tensor, async_op=True)
-        total(shard)
+        finish(shard)
     else:
-        total(shard)
+        finish(shard)
         work = total(tensor, async_op=True)
     work.wait()
 
@@ -69,14 +75,14 @@ def from_two_threads(mesh):
 def overlapped_with_a_warm_group(mesh):
     """A prefetch on a cold group is launched before a blocking call on some ranks, and after it on others."""
     warm, cold = mesh.get_group("shard"), mesh.get_group("replicate")
-    total(warm)
+    finish(warm)
     early = checkerboard(mesh)[0] is cold
     work = total(cold, async_op=True) if early else None
-    total(warm)
+    finish(warm)
     (work or total(cold, async_op=True)).wait()
 
 
-def trial(ranks, race, axes, fix=None, lazy=True):
+def trial(ranks, race, axes, fix=None, lazy_groups=True, **settings):
     def program():
         mesh = cold_mesh(**axes)
         if fix:
@@ -85,7 +91,7 @@ def trial(ranks, race, axes, fix=None, lazy=True):
         return "finished"
 
     size = len(list(itertools.product(*map(range, axes.values()))))
-    finished = ranks.run(program, world_size=size, lazy_groups=lazy, device_id=not lazy, timeout=60)
+    finished = ranks.run(program, world_size=size, lazy_groups=lazy_groups, timeout=60, **settings)
     assert finished == ["finished"] * size
 
 
@@ -103,8 +109,13 @@ RACES = pytest.mark.parametrize(
 
 
 @RACES
-def test_passes_on_eager_groups(ranks, race, axes):
-    trial(ranks, race, axes, lazy=False)
+def test_passes_on_plain_gloo(ranks, race, axes):
+    trial(ranks, race, axes, lazy_groups=False, backend="gloo")
+
+
+def test_device_id_is_no_cure(ranks):
+    with pytest.raises(harness.Deadlock, match="first-use race"):
+        trial(ranks, crossed, SQUARE, device_id=True)
 
 
 @RACES
@@ -137,7 +148,7 @@ def test_just_the_two_checkerboards_of_the_sixteen_first_use_orders_deadlock(ran
 
 
 def one_axis_left_out(mesh):
-    total(mesh.get_group("shard"))
+    finish(mesh.get_group("shard"))
     dist.barrier()
 
 
@@ -159,7 +170,7 @@ def test_a_weakened_fix_is_caught(ranks, fix):
 def test_warming_only_the_fsdp_axes_leaves_a_race_on_the_tensor_axis(ranks):
     def reporters_fix(mesh):
         for axis in "replicate", "shard":
-            total(mesh.get_group(axis))
+            finish(mesh.get_group(axis))
         dist.barrier()
 
     trial(ranks, crossed, CUBE, fix=reporters_fix)

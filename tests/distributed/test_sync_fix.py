@@ -32,9 +32,8 @@ def test_an_hsdp_step_first_uses_its_replicate_group_in_backward(ranks, settings
     shard, replicate = str(caught.value).split("data_parallel_replicate")
     assert "data_parallel_shard" in shard and "by all_gather" in shard
     assert "by all_reduce" in replicate
-    if not torch.cuda.is_available():  # on a GPU, backward runs on a thread with none of our frames
-        assert_names_its_lines(caught.value, hsdp_step)
-        assert "loss.backward()" in replicate
+    assert_names_its_lines(caught.value, hsdp_step)
+    assert "loss.backward()" in replicate
 
 
 @pytest.mark.parametrize("lazy_groups", [False, True])
@@ -109,3 +108,16 @@ unwanted = "pytest", "harness.launch", "harness.watch", "harness.intercept"
 print([name for name in sys.modules if name.startswith(unwanted)])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1] == "[]"
+
+
+def test_an_hsdp_step_has_the_first_use_hazard_until_the_sync_fix(ranks, recwarn):
+    def program(warm_up):
+        mesh = harness.build_mesh(harness.plan_mesh(4, replicate=2), warm_up=warm_up)
+        fully_shard(nn.Linear(4, 4).cuda(), mesh=mesh)(ones(4)).sum().backward()  # <-
+
+    ranks.run(program, True, world_size=4, backend="emulated")
+    assert not recwarn
+    ranks.run(program, False, world_size=4, backend="emulated")
+    hazard = recwarn.pop(harness.GpuWarning).message
+    assert "all_reduce on data_parallel_replicate" in str(hazard) and "reduce_scatter on" in str(hazard)
+    assert_names_its_lines(hazard, program)

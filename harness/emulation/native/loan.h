@@ -54,8 +54,10 @@ struct Loan {
   Tensor take(const Tensor& result, DeviceIndex device, const Site& site) {
     for (const Item& item : items)
       if (item.lent.is_same(result)) return item.own;
-    TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided && !result.is_nested(),
-                                "Only dense tensors can be on an emulated GPU.");
+    if (result.layout() != at::kStrided || result.is_nested()) {
+      py::gil_scoped_acquire gil;
+      python("refuse")("An operator whose result is not dense");
+    }
     for (const Item& item : items)
       if (item.own.is_cuda() && item.lent.is_alias_of(result))
         return tensor_over(item.own.storage(), result, c10::DispatchKey::CUDA);

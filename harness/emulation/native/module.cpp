@@ -137,6 +137,7 @@ void bind_nccl(py::module_& module) {
   module.def("is_contiguous", [](const Tensor& t) { return t.is_contiguous(t.suggest_memory_format()); });
   module.def("new_stream", [](int device) { return new_stream(device); });
   module.def("wait", [](Work& work) { work.wait(kNoTimeout); });  // past any tap on Work.wait
+  module.def("follow", [](Stream stream, Stream leader) { make_wait(stream, clock_of(leader)); });
   module.def("enqueue", &enqueue, Released());
   module.def("on_host", [](const Tensor& tensor) { return c10::InferenceMode(false), on_host(tensor); });
   module.def("forget_error", [] {

@@ -43,6 +43,7 @@ class Agent:
         self._finished = False
         self.last_failure = ""
         self._world: weakref.ref[dist.ProcessGroup] | None = None
+        self._cpu_tensors: CpuTensors | None = None
         recorder = (
             Recorder((rank, options.world_size), send, gate, bool(options.trace)) if options.watch else None
         )
@@ -91,11 +92,19 @@ class Agent:
         self._send(Broke(f"{headline}\n\n{''.join(traceback.format_exception(error))}"))
 
     def make_world(self, store: dist.Store) -> None:
-        if self.backend.carries_cpu_tensors:
-            self._interceptors.append(cpu_tensors := CpuTensors(self._send))
+        if cpu_tensors := CpuTensors(self._send) if self.backend.carries_cpu_tensors else None:
+            self._interceptors.append(cpu_tensors)
             tap.add(cpu_tensors)
         self.backend.make_world(store, self.rank, self.options.world_size, self.options.device_id)
         self._world = weakref.ref(dist.distributed_c10d._get_default_group())
+        self._cpu_tensors = cpu_tensors
+
+    def give_way(self) -> None:
+        """To a world of the program's own, which gets none of our world's leniency."""
+        if self.owns_world():
+            dist.destroy_process_group()
+        if self._cpu_tensors:
+            chain.remove(self._cpu_tensors)
 
     def owns_world(self) -> bool:
         return self._world is not None and dist.is_initialized() and dist.group.WORLD is self._world()
@@ -165,8 +174,8 @@ def _yield_to_the_programs_own_world() -> None:
 
     @functools.wraps(real)
     def init_process_group(*args: Any, **kwargs: Any) -> None:
-        if current and current.owns_world():
-            dist.destroy_process_group()
+        if current:
+            current.give_way()
         real(*args, **kwargs)
         if current:
             current.made_a_group = True

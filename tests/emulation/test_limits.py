@@ -1,0 +1,124 @@
+"""Memory limits, what cannot be emulated, and the label on every result."""
+
+import ctypes
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from expecttest import assert_expected_inline
+
+import harness
+from tests.support.programs import assert_names_its_lines, ones
+
+
+def test_the_rank_that_passes_its_memory_is_told_what_holds_it(ranks):
+    def program():
+        held = [torch.empty(2**17, device="cuda") for _ in range(1 + dist.get_rank())]
+        return torch.empty(2**16, device="cuda").numel(), len(held)
+
+    ranks.run(program, backend="emulated", gpu_memory="1.25MiB")
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        ranks.run(program, backend="emulated", gpu_memory=2**20)
+    assert caught.value.rank == 1
+    first = program.__code__.co_firstlineno
+    text = re.sub(r"\S+\.py:(\d+)", lambda place: f"line {int(place[1]) - first}", str(caught.value))
+    assert_expected_inline(
+        text,
+        """\
+CUDA out of memory. Tried to allocate 256.00 KiB at line 2. Emulated GPU 1 has a total capacity of 1.00 MiB, of which 1.00 MiB is allocated.
+Most of it was allocated at:
+     1.00 MiB  line 1""",
+    )
+
+
+def graph():
+    torch.cuda.CUDAGraph()  # <-
+
+
+def jiterator():
+    kernel = torch.cuda.jiterator._create_jit_fn("template <typename T> T same(T x) { return x; }")
+    kernel(ones())  # <-
+
+
+def extension():
+    launch = ctypes.PyDLL(None).cudaLaunchKernel  # where a CUDA extension's call of it would go
+    launch()  # <-
+
+
+def sparse():
+    ones(2).to_sparse()  # <-
+
+
+@pytest.mark.parametrize("program", [graph, jiterator, sparse])
+def test_what_cannot_be_emulated_is_refused_at_its_line(ranks, program):
+    with pytest.raises(NotImplementedError, match="emulated GPU") as caught:
+        ranks.run(program, backend="emulated", world_size=1)
+    assert_names_its_lines(caught.value, program)
+
+
+def test_a_triton_kernel_is_refused_at_its_line(ranks):
+    def program():
+        from triton.runtime.jit import KernelInterface
+
+        KernelInterface()[(1,)](ones())  # <-
+
+    pytest.importorskip("triton")
+    with pytest.raises(NotImplementedError, match="A Triton kernel") as caught:
+        ranks.run(program, backend="emulated", world_size=1)
+    assert_names_its_lines(caught.value, program)
+
+
+def test_compile_runs_eagerly_and_says_so_once(ranks):
+    def program():
+        return [torch.compile(lambda x, n=n: x.mul(n).sum())(ones(2)).item() for n in (2, 3.5)]
+
+    with pytest.warns(harness.GpuWarning, match="runs what it traces eagerly") as warned:
+        assert ranks.run(program, backend="emulated") == [[4, 7]] * 2
+    assert len(warned) == 1
+
+
+def test_a_run_on_gloo_that_wants_cuda_is_pointed_to_emulated_gpus(ranks):
+    for program in ones_on_cuda, lambda: dist.init_process_group("nccl"):
+        with pytest.raises(Exception) as caught:
+            ranks.run(program, backend="gloo")
+        assert 'backend="emulated"' in caught.value.__notes__[0]
+
+
+def ones_on_cuda():
+    torch.ones(1, device="cuda")
+
+
+SCRIPT = """
+import os, torch, torch.distributed as dist
+torch.cuda.set_device(rank := int(os.environ["LOCAL_RANK"]))
+dist.init_process_group("nccl")
+dist.all_reduce(torch.ones(2**18, device="cuda"))
+torch.empty(2**19 * rank, device="cuda")
+dist.destroy_process_group()
+"""
+
+
+def test_an_unchanged_script_runs_and_the_summary_has_each_ranks_peak(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    command = [
+        sys.executable,
+        "-m",
+        "harness",
+        "run",
+        "-n2",
+        "--backend=emulated",
+        str(tmp_path / "train.py"),
+    ]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result
+    assert_expected_inline(
+        result.stdout + result.stderr,
+        """\
+Peak memory allocated on emulated GPUs:
+  rank 0  1.00 MiB
+  rank 1  2.00 MiB
+""",
+    )

@@ -1,0 +1,195 @@
+"""Each kind of race is reported with both lines, and none is once the cure is applied."""
+
+import re
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from expecttest import assert_expected_inline
+from torch import nn
+
+import harness
+from tests.support.programs import assert_names_its_lines, ones
+
+EMULATED = {"backend": "emulated", "world_size": 1}
+
+
+def following_stream():
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    return side
+
+
+def side_stream_reads_too_soon(cured):
+    batch = torch.ones(4, device="cuda")  # <-
+    with torch.cuda.stream(following_stream() if cured else torch.cuda.Stream()):
+        batch.mul(2)  # <-
+
+
+def prefetch_is_not_awaited(cured):
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        batch = torch.ones(4).pin_memory().cuda(non_blocking=True)  # <-
+        ready = side.record_event()
+    if cured:
+        ready.wait()
+    return batch.sum().item()  # <-
+
+
+def event_is_recorded_too_soon(cured):
+    batch, side = ones(4), following_stream()
+    with torch.cuda.stream(side):
+        early = side.record_event()
+        batch.add_(1)  # <-
+    (side.record_event() if cured else early).wait()
+    batch.zero_()  # <-
+
+
+def result_is_read_before_the_wait(cured):
+    work = dist.all_reduce(loss := ones(4), async_op=True)  # <-
+    if cured:
+        work.wait()
+    loss.div(2)  # <-
+
+
+def input_is_refilled_before_the_wait(cured):
+    work = dist.all_gather([ones(4)], part := ones(4), async_op=True)  # <-
+    if cured:
+        work.get_future().wait()
+    part.zero_()  # <-
+
+
+def wait_is_on_another_stream(cured):
+    work, side = dist.all_reduce(loss := ones(4), async_op=True), following_stream()  # <-
+    with torch.cuda.stream(side if cured else None):
+        work.wait()
+    with torch.cuda.stream(side):
+        loss.neg()  # <-
+
+
+def freed_while_read(cured):
+    batch, side = ones(64), following_stream()
+    with torch.cuda.stream(side):
+        batch.mul(2)  # <-
+    if cured:
+        batch.record_stream(side)
+    del batch
+    torch.zeros(64, device="cuda")  # <-
+
+
+def resized_to_nothing_while_read(cured):
+    weights, side = ones(64), following_stream()
+    with torch.cuda.stream(side):
+        weights.mul(2)  # <-
+    if cured:
+        torch.cuda.current_stream().wait_stream(side)
+    weights.untyped_storage().resize_(0)
+    torch.zeros(64, device="cuda")  # <-
+
+
+def host_reads_a_download(cured):
+    on_host = ones(4).to("cpu", non_blocking=True)  # <-
+    if cured:
+        torch.cuda.current_stream().synchronize()
+    return on_host.tolist()  # <-
+
+
+def host_refills_an_upload(cured):
+    staging = torch.ones(4).pin_memory()
+    batch = staging.cuda(non_blocking=True)  # <-
+    if cured:
+        batch.sum().item()
+    staging.zero_()  # <-
+
+
+def halves_overlap(cured):
+    whole, side = ones(8), following_stream()
+    with torch.cuda.stream(side):
+        whole[::2].add_(1)  # <-
+    whole[1 if cured else 2 :: 2].add_(1)  # <-
+
+
+def gradient_is_used_on_another_stream(cured):
+    model, side = nn.Linear(2, 2).cuda(), following_stream()
+    with torch.cuda.stream(side):
+        model(ones(2)).sum().backward()  # <-
+    if cured:
+        torch.cuda.current_stream().wait_stream(side)
+    torch.optim.SGD(model.parameters()).step()  # <-
+
+
+RACES = [
+    side_stream_reads_too_soon,
+    prefetch_is_not_awaited,
+    event_is_recorded_too_soon,
+    result_is_read_before_the_wait,
+    input_is_refilled_before_the_wait,
+    wait_is_on_another_stream,
+    freed_while_read,
+    resized_to_nothing_while_read,
+    host_reads_a_download,
+    host_refills_an_upload,
+    halves_overlap,
+    gradient_is_used_on_another_stream,
+]
+
+
+@pytest.mark.filterwarnings("error::harness.GpuWarning")
+@pytest.mark.parametrize("program", RACES)
+def test_it_is_a_race_until_it_is_cured(ranks, program):
+    with pytest.raises(harness.StreamRace, match="emulated") as caught:
+        ranks.run(program, False, **EMULATED)
+    assert_names_its_lines(caught.value, program)
+    ranks.run(program, True, **EMULATED)
+
+
+def test_the_report_on_freed_memory(ranks):
+    with pytest.raises(harness.StreamRace) as caught:
+        ranks.run(freed_while_read, False, backend="emulated")
+    assert_expected_inline(
+        re.sub(r"\S+\.py:\d+", "FILE:LINE", str(caught.value)),
+        """\
+StreamRace on ranks 0, 1 (emulated GPUs): a freed tensor's memory may be given to a new one before another stream has finished reading it.
+
+  read     by mul, on the stream made at FILE:LINE, and then freed
+           FILE:LINE in freed_while_read    batch.mul(2)  # <-
+  written  by zero_, on the default stream
+           FILE:LINE in freed_while_read    torch.zeros(64, device="cuda")  # <-
+
+Call tensor.record_stream(stream) before it is freed, or wait for that stream first.""",
+    )
+
+
+def test_races_can_be_warnings_or_nothing(ranks, recwarn):
+    ranks.run(freed_while_read, False, stream_races="off", **EMULATED)
+    assert not recwarn
+    with pytest.warns(harness.GpuWarning, match="StreamRace on rank 0"):
+        ranks.run(freed_while_read, False, stream_races="warn", **EMULATED)
+
+
+def test_a_race_inside_torch_is_one_warning(ranks):
+    def program():
+        source = "def race():\n  with torch.cuda.stream(torch.cuda.Stream()): x.add_(1)\n  x.mul_(2)"
+        exec(compile(source, f"{torch.__path__[0]}/distributed/racy.py", "exec"), names := {"torch": torch})
+        for _ in range(3):
+            names["x"] = ones(4)
+            torch.cuda.synchronize()
+            names["race"]()
+
+    with pytest.warns(harness.GpuWarning, match="Both sides are inside torch") as warned:
+        ranks.run(program, **EMULATED)
+    assert len(warned) == 1
+
+
+@pytest.mark.world_size(2, backend="emulated")
+def test_a_copy_between_gpus_is_no_race():
+    there = ones(4).add(1).to(f"cuda:{1 - dist.get_rank()}", non_blocking=True)
+    assert there.add(1).to(harness.device()).sum() == 12
+
+
+@pytest.mark.filterwarnings("error")
+def test_only_a_filter_that_names_our_warning_makes_it_an_error(ranks):
+    ranks.run(freed_while_read, False, stream_races="warn", **EMULATED)
+    warnings.simplefilter("error", harness.GpuWarning)
+    with pytest.raises(harness.GpuWarning):
+        ranks.run(freed_while_read, False, stream_races="warn", **EMULATED)
