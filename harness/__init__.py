@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from harness.audit.record.api import assert_same_training
     from harness.checks.api import assert_checkpoint_round_trips, assert_trains_like_one_process
     from harness.checks.simulate import simulate
     from harness.errors import (
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
         RunError,
         RunTimeout,
         StreamRace,
+        TrainingFault,
     )
     from harness.intercept.warm import expect_warm_groups
     from harness.launch.api import run
@@ -38,7 +40,9 @@ __all__ = [
     "RunError",
     "RunTimeout",
     "StreamRace",
+    "TrainingFault",
     "assert_checkpoint_round_trips",
+    "assert_same_training",
     "assert_trains_like_one_process",
     "build_mesh",
     "device",
@@ -51,6 +55,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "harness.audit.record.api": ("assert_same_training",),
     "harness.checks.api": ("assert_checkpoint_round_trips", "assert_trains_like_one_process"),
     "harness.checks.simulate": ("simulate",),
     "harness.errors": (
@@ -62,6 +67,7 @@ _HOMES = {
         "RunError",
         "RunTimeout",
         "StreamRace",
+        "TrainingFault",
     ),
     "harness.launch.api": ("run",),
     "harness.mesh": ("build_mesh", "device", "warm_up"),

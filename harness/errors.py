@@ -31,6 +31,10 @@ class TrainingFault(RunError):
     """The audit found that an optimizer step is wrong."""
 
 
+class NothingAudited(TrainingFault):
+    """The audit saw no optimizer step."""
+
+
 class GpuWarning(UserWarning):
     """Something that may go wrong on GPUs, but that is not proved wrong or is not the program's to mend."""
 

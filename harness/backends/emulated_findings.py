@@ -15,7 +15,7 @@ _TORCH, _HARNESS = Path(torch.__file__).parent, Path(__file__).parents[1]
 # By the start of a path inside the package. The first that fits counts.
 _PARTS = {
     _HARNESS: {
-        Author.OBSERVER: ("watch/rank/", "audit/", "checks/pieces", "launch/pickling"),
+        Author.OBSERVER: ("watch/rank/", "audit/", "checks/capture", "launch/pickling"),
         Author.WRAPPER: ("",),
     },
     _TORCH: {

@@ -1,11 +1,13 @@
 """The two checks that users apply to their own model and code."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from harness.checks import checkpoints, damage, drive, toy, training
+from harness.launch.caller import current
 from harness.plan import MeshPlan
 from harness.subjects import Workload
 from harness.subjects.loop import Clip
@@ -26,6 +28,7 @@ def assert_trains_like_one_process(
     clip: Clip | None = None,
     precision: torch.dtype | None = None,
     unsharded: Collection[str] = (),
+    scheduler: Callable[[torch.optim.Optimizer], Any] | None = None,
     **run_options: Any,
 ) -> None:
     """Train on the plan's mesh, and raise AssertionError at the first difference from one process.
@@ -47,16 +50,25 @@ def assert_trains_like_one_process(
         clip: Your own `clip(model, max_norm)` for the mesh. It returns the norm, or None.
         precision: The dtype that the mesh computes in, if coarser than the weights'. It sets the tolerance.
         unsharded: Glob patterns for parameters that may stay whole on every rank.
+        scheduler: `scheduler(optimizer)` makes a scheduler, whose `step()` is called after each update.
         run_options: For `harness.run`, such as `timeout`.
     """
     __tracebackhide__ = True
     workload = Workload(
-        model, _listed(batches), loss, optimizer, seed, microbatches, max_grad_norm, precision, unsharded
+        model,
+        _listed(batches),
+        loss,
+        optimizer,
+        seed,
+        microbatches,
+        max_grad_norm,
+        precision,
+        unsharded,
+        scheduler,
     )
-    _refuse_misuse([plan], workload, run_options, parallelize=parallelize)
-    if clip and max_grad_norm is None:
-        raise ValueError("clip is called only if there is a max_grad_norm. Pass one.")
-    training.check_training(OwnCode(parallelize, clip), plan, workload, **run_options)
+    _refuse_misuse([plan], workload, clip, run_options, parallelize=parallelize)
+    with _labelled(run_options):
+        training.check_training(OwnCode(parallelize, clip), plan, workload, **run_options)
 
 
 def assert_checkpoint_round_trips(
@@ -74,6 +86,10 @@ def assert_checkpoint_round_trips(
     seed: int | None = None,
     precision: torch.dtype | None = None,
     unsharded: Collection[str] = (),
+    scheduler: Callable[[torch.optim.Optimizer], Any] | None = None,
+    microbatches: int = 1,
+    max_grad_norm: float | None = None,
+    clip: Clip | None = None,
     **run_options: Any,
 ) -> None:
     """Save halfway through the batches, load in new ranks, and raise AssertionError unless all came back.
@@ -84,6 +100,7 @@ def assert_checkpoint_round_trips(
     Args:
         save: `save(model, optimizer, folder)` runs on every rank. An async one returns its future.
         load: `load(model, optimizer, folder)` runs on every rank, after `parallelize`.
+            Either is also given the scheduler, if it has a parameter named `scheduler`.
         reshard_to: More plans to load on, beside the one that saved.
         damaged: Also truncate a file, delete one, and kill ranks in mid-save. Each must give an error.
 
@@ -92,17 +109,37 @@ def assert_checkpoint_round_trips(
     __tracebackhide__ = True
     plans = [plan, *([reshard_to] if isinstance(reshard_to, MeshPlan) else reshard_to)]
     workload = Workload(
-        model, _listed(batches), loss, optimizer, seed, precision=precision, unsharded=unsharded
+        model,
+        _listed(batches),
+        loss,
+        optimizer,
+        seed,
+        microbatches,
+        max_grad_norm,
+        precision,
+        unsharded,
+        scheduler,
     )
-    _refuse_misuse(plans, workload, run_options, parallelize=parallelize, save=save, load=load)
-    subject = OwnCode(parallelize, save=save, load=load)
-    with checkpoints.saved_run(subject, plan, workload, **run_options) as saved:
+    _refuse_misuse(plans, workload, clip, run_options, parallelize=parallelize, save=save, load=load)
+    subject = OwnCode(parallelize, clip, save, load)
+    with _labelled(run_options), checkpoints.saved_run(subject, plan, workload, **run_options) as saved:
         for target in dict.fromkeys(plans):
             checkpoints.check_resumes(saved, target)
         if damaged:
             damage.check_damaged_file(saved, "truncated")
             damage.check_damaged_file(saved, "missing")
             damage.check_killed_save(saved)
+
+
+@contextmanager
+def _labelled(options: dict[str, Any]) -> Iterator[None]:
+    __tracebackhide__ = True
+    try:
+        yield
+    except AssertionError as error:
+        if current().options().but(**options).backend == "emulated" and "emulated" not in str(error):
+            error.args = (f"{error}\nThis ran on emulated GPUs.",)
+        raise
 
 
 _MOST_STEPS = 100  # every tensor of every step is kept
@@ -117,15 +154,22 @@ def _listed(batches: Iterable[Any]) -> list[Any]:
     return listed
 
 
-def _refuse_misuse(plans: list[Any], workload: Workload, options: dict[str, Any], **functions: Any) -> None:
+def _refuse_misuse(
+    plans: list[Any], workload: Workload, clip: Clip | None, options: dict[str, Any], **functions: Any
+) -> None:
     if isinstance(workload.model, torch.nn.Module):
         raise TypeError("model must be a function that builds the model, so that each rank can make its own.")
     functions |= {"model": workload.model, "loss": workload.loss, "optimizer": workload.optimizer}
+    functions |= {} if workload.scheduler is None else {"scheduler": workload.scheduler}
     for name, function in functions.items():
         if not callable(function):
             raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
     if "world_size" in options:
         raise TypeError("The plan sets the world size, so leave world_size out.")
+    if options.get("audit") or options.get("record"):
+        raise TypeError("audit and record are for a loop of your own, so pass them to harness.run.")
+    if clip and workload.max_grad_norm is None:
+        raise ValueError("clip is called only if there is a max_grad_norm. Pass one.")
     if isinstance(workload.unsharded, str):
         raise TypeError(f"unsharded must be a list of patterns, such as [{workload.unsharded!r}].")
     if not isinstance(workload.microbatches, int) or workload.microbatches < 1:

@@ -1,74 +1,31 @@
-"""Notes what a rank holds at each step of a run, whoever drives it."""
+"""Notes what a rank holds at each step of a driven run, as the audit does, with no collective."""
 
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict
-from torch.distributed.fsdp import FullyShardedDataParallel
 
-from harness.checks.pieces import Key, Pieces, piece_of
-from harness.checks.structure import fsdp1_units, plain_name
+from harness.audit.pieces import Key, Pieces
+from harness.audit.rank import tensors
+from harness.audit.rank.layout import layout_of, plain_name
+from harness.audit.rank.models import held_by
+from harness.audit.rank.randomness import generator_states
+from harness.audit.rank.shards import digest, shard_of
+from harness.checks.captured import BUFFER, CLIPPED, Captured, CapturedStep, State
 from harness.subjects.protocol import Run
 
-OPTIMIZER_STATE = "optimizer state "
-_KERNEL_CHOICES = {"params", "param_names", "foreach", "fused"}
+_BOOKKEEPING = {"_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial"}  # of a scheduler
 
 
-@dataclass
-class State:
-    tensors: Pieces
-    settings: list[dict[str, Any]]
-    """Of each optimizer group."""
-    steps_done: int
+def pieces_of(shards: tensors.Shards) -> Pieces:
+    return {key: shard.piece() for key, shard in shards.items()}
 
 
-@dataclass
-class CapturedStep:
-    loss: float
-    gradients: Pieces
-    norm: float | None = None
-    clipped: Pieces = field(default_factory=dict)
-    after: State = field(default_factory=lambda: State({}, [], 0))
-
-
-@dataclass
-class Captured:
-    """One rank's notes."""
-
-    built: Pieces
-    """The model before the subject saw it, less whatever was on meta."""
-    start: State
-    steps: list[CapturedStep] = field(default_factory=list)
-
-
-def model_tensors(model: torch.nn.Module) -> dict[Key, torch.Tensor]:
-    weights = {Key("weight", plain_name(name)): value for name, value in model.named_parameters()}
-    return weights | {Key("buffer", plain_name(name)): value for name, value in model.named_buffers()}
-
-
-def gradients_of(model: torch.nn.Module, kind: str) -> dict[Key, torch.Tensor]:
-    named = model.named_parameters()
-    return {Key(kind, plain_name(name)): value.grad for name, value in named if value.grad is not None}
-
-
-def optimizer_tensors(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[Key, torch.Tensor]:
-    states = {name: optimizer.state.get(value, {}) for name, value in model.named_parameters()}
-    return _by_key(states)
-
-
-def _by_key(states: dict[str, dict[str, Any]]) -> dict[Key, torch.Tensor]:
-    return {
-        Key(OPTIMIZER_STATE + entry, plain_name(name)): torch.as_tensor(value)
-        for name, state in states.items()
-        for entry, value in state.items()
-        if isinstance(value, torch.Tensor | int | float)
-    }
-
-
-def pieces_of(tensors: dict[Key, torch.Tensor]) -> Pieces:
-    return {key: piece_of(tensor) for key, tensor in tensors.items() if not tensor.is_meta}
+def model_pieces(model: torch.nn.Module) -> Pieces:
+    """Its weights and buffers, less whatever is on meta."""
+    layout = layout_of(model)
+    buffers = {Key(BUFFER, name): shard_of(each) for name, each in layout.buffers.items() if not each.is_meta}
+    return pieces_of(tensors.weights(layout.parts) | buffers)
 
 
 class Capture:
@@ -76,52 +33,51 @@ class Capture:
 
     def __init__(self, run: Run, model: torch.nn.Module, built: Pieces, clips: bool) -> None:
         self.run, self._model, self._clips = run, model, clips
-        self.captured = Captured(built, self.state())
+        self.captured = Captured(built, self._state(), self._held_elsewhere())
 
-    def state(self) -> State:
-        optimizer = self.run.optimizer
-        with self._visible():
-            tensors = pieces_of(model_tensors(self._model))
-        if fsdp1_units(self.run.model):
-            options = StateDictOptions(full_state_dict=True)
-            # Asked for a state that is still empty, torch would take a step to make one.
-            whole: Any = optimizer.state and get_optimizer_state_dict(
-                self.run.model, optimizer, options=options
+    def _state(self) -> State:
+        run, parts = self.run, layout_of(self._model).parts
+        pieces = model_pieces(self._model) | pieces_of(tensors.optimizer_state(parts, run.optimizer))
+        return State(pieces, dict(self._values()), run.steps_done, generator_states())
+
+    def _values(self) -> Iterator[tuple[str, Any]]:
+        for index, group in enumerate(tensors.settings(self.run.optimizer)):
+            yield from (
+                (f"the optimizer's {key}{f' in group {index}' * bool(index)}", group[key]) for key in group
             )
-            tensors |= pieces_of(_by_key(whole.get("state", {})))
-        else:
-            tensors |= pieces_of(optimizer_tensors(self._model, optimizer))
-        settings = [
-            {name: _plain(value) for name, value in group.items() if name not in _KERNEL_CHOICES}
-            for group in optimizer.param_groups
-        ]
-        return State(tensors, settings, self.run.steps_done)
+        if self.run.scheduler:
+            yield from _leaves("the scheduler's state", self.run.scheduler.state_dict())
+        for name, module in self._model.named_modules():
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+                yield from _leaves(
+                    f"the extra state of {plain_name(name) or 'the model'}", module.get_extra_state()
+                )
+
+    def _held_elsewhere(self) -> set[str]:
+        optimizer, parts = self.run.optimizer, layout_of(self._model).parts
+        spread = set(map(id, held_by(optimizer))) - set(map(id, held_by(tensors.state_keeper(optimizer))))
+        return {part.name for part in parts if id(part.holder) in spread or part.is_hollow}
 
     def after_backward(self, loss: float) -> None:
-        self.captured.steps.append(CapturedStep(loss, self._gradients("gradient")))
+        gradients = tensors.gradients(layout_of(self._model).parts)
+        self.captured.steps.append(CapturedStep(loss, pieces_of(gradients)))
 
     def before_update(self, norm: float | None) -> None:
         self.captured.steps[-1].norm = norm
         if self._clips:
-            self.captured.steps[-1].clipped = self._gradients("clipped gradient")
+            self.captured.steps[-1].clipped = pieces_of(
+                tensors.gradients(layout_of(self._model).parts, CLIPPED)
+            )
 
     def after_update(self) -> None:
-        self.captured.steps[-1].after = self.state()
-
-    def _gradients(self, kind: str) -> Pieces:
-        with self._visible(with_grads=True):
-            return pieces_of(gradients_of(self._model, kind))
-
-    def _visible(self, with_grads: bool = False) -> AbstractContextManager[Any]:
-        """FSDP1's parameters are slices of a flat one, so each rank notes its replica's whole tensors."""
-        if not fsdp1_units(self.run.model):
-            return nullcontext()
-        return FullyShardedDataParallel.summon_full_params(
-            self.run.model, writeback=False, with_grads=with_grads
-        )
+        self.captured.steps[-1].after = self._state()
 
 
-def _plain(setting: Any) -> Any:
-    if isinstance(setting, torch.Tensor):
-        return setting.tolist()
-    return [_plain(item) for item in setting] if isinstance(setting, list | tuple) else setting
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from () if key in _BOOKKEEPING else _leaves(f"{name}[{key!r}]", item)
+    elif isinstance(value, torch.Tensor) and value.ndim:
+        yield name, f"a tensor with digest {digest(shard_of(value).values):016x}"
+    else:
+        yield name, tensors.plain_value(value)

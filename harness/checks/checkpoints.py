@@ -4,16 +4,19 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from torch.distributed.checkpoint.api import CheckpointException
 
-from harness.checks.capture import Captured, State
+from harness.audit.pieces import WEIGHT
+from harness.checks.captured import Captured, State, settled
 from harness.checks.compare import unequal_replicas
 from harness.checks.drive import DrivenRun, launch, refuse_misfit
-from harness.checks.judge import state_problems
-from harness.checks.training import judge
+from harness.checks.judge import Judge
+from harness.checks.states import generator_problems, state_problems
+from harness.checks.training import in_one_process
 from harness.errors import add_note
 from harness.plan import MeshPlan
 from harness.subjects import Checkpoint, Subject, Workload
@@ -55,8 +58,8 @@ def saved_run(subject: Subject, plan: MeshPlan, workload: Workload, **options: A
             return uninterrupted, driven.captured
 
         uninterrupted, saving = zip(*launch(subject, plan, with_and_without_saving, **options), strict=True)
-        saved = Saved(subject, plan, workload, options, checkpoint, list(uninterrupted))
-        if problem := next(_saving_problems(saved, saving), None):
+        saved = Saved(subject, plan, workload, options, checkpoint, settled(uninterrupted))
+        if problem := next(_saving_problems(saved, settled(saving)), None):
             raise AssertionError(problem)
         yield saved
 
@@ -74,18 +77,25 @@ def check_resumes(saved: Saved, plan: MeshPlan) -> None:
 
     where = f"saving on {saved.plan}, and loading on {'the same mesh' if plan == saved.plan else plan}"
     try:
-        records = launch(subject, plan, resume, **saved.options)
+        records = settled(launch(subject, plan, resume, **saved.options))
     except Exception as error:
         add_note(error, f"This happened after {where}.")
         raise
-    if problem := next(
-        state_problems([record.start for record in records], saved.state_at(checkpoint.step)), None
-    ):
+    same_mesh, loaded = plan == saved.plan, [record.start for record in records]
+    due = saved.state_at(checkpoint.step)
+    if problem := next(state_problems(loaded, due, same_mesh=same_mesh, own_buffers=False), None):
         raise AssertionError(f"After {where}, {problem}")
-    if plan == saved.plan:
-        problem = next(_run_problems(records, saved, "the uninterrupted run"), None)
-    else:  # sums are taken in another order there
-        problem = judge(subject, plan, workload, records, **saved.options)
+    if not same_mesh:  # sums are taken in another order there
+        problem = in_one_process(subject, Judge(records, plan, workload, by_rank=True), **saved.options)
+    elif problem := next(_run_problems(records, saved, "the uninterrupted run"), None):
+        # These count only if they have an effect: DDP, for one, gives every rank rank 0's buffers anyway.
+        causes = chain(
+            state_problems(loaded, due), generator_problems(loaded, saved.uninterrupted, checkpoint.step)
+        )
+        if cause := next(causes, None):
+            raise AssertionError(
+                f"After {where}, {cause}\nThe rest of the state is right, but training goes wrong. {problem}"
+            )
     if problem:
         raise AssertionError(f"After {where}, the state is right, but training goes wrong. {problem}")
 
@@ -115,7 +125,11 @@ def plain_errors() -> Iterator[None]:
 
 def _saving_problems(saved: Saved, saving: Sequence[Captured]) -> Iterator[str]:
     step = saved.checkpoint.step
-    for problem in unequal_replicas([state.tensors for state in saved.state_at(step)], saved.plan, True):
+    weights = [
+        {key: each.tensors[key] for key in each.tensors if key.kind == WEIGHT}
+        for each in saved.state_at(step)
+    ]
+    for problem in unequal_replicas(weights, saved.plan, across_tp=True):
         yield f"No checkpoint can bring this run back, because before the save, {problem}"
     before = [record.steps[step - 1].after for record in saving]
     for problem in state_problems(before, saved.state_at(step), "the first run"):

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from harness.checks.one_process import Expected, distance, size_of
-from harness.checks.pieces import Array, Box, Key, Piece, Pieces, assemble
+from harness.audit.measure import distance, ratio_of, size_of
+from harness.audit.pieces import Array, Box, Key, Piece, Pieces, assemble
+from harness.checks.one_process import Expected
 from harness.plan import REPLICATE, SHARD, TENSOR, MeshPlan
 from harness.wording import name_ranks
 
@@ -61,8 +62,8 @@ def differences(
             continue
         gaps = [
             0
-            if piece.same_bits(whole[piece.slices])
-            else largest(distance(piece.values, whole[piece.slices]))
+            if piece.same_bits(piece.within(whole))
+            else largest(distance(piece.values, piece.within(whole)))
             for piece in held
         ]
         if ranks := [rank for rank, gap in enumerate(gaps) if gap > tolerance]:
@@ -77,7 +78,7 @@ def differences(
 
 
 def _fits(piece: Piece, whole: Array) -> bool:
-    return piece.shape == whole.shape and piece.values.shape == whole[piece.slices].shape
+    return piece.shape == whole.shape and piece.values.shape == piece.within(whole).shape
 
 
 def exactly(by_rank: Sequence[Pieces]) -> dict[Key, Expected]:
@@ -116,7 +117,7 @@ def plain_factor(found: Array, expected: Expected, factors: Mapping[str, float])
         return ""
     if not found.any():
         return " It is all zeros."
-    ratio = float((found.astype(np.float64) * values).sum() / np.square(values, dtype=np.float64).sum())
+    ratio = ratio_of(found, values)
     nearest = min(factors.values(), key=lambda factor: abs(factor - ratio))
     if nearest and fits(nearest):
         names = " and ".join(name for name, factor in factors.items() if math.isclose(factor, nearest))

@@ -6,10 +6,10 @@ import shutil
 import signal
 from pathlib import Path
 
-from harness.checks.capture import State
+from harness.checks.captured import Captured, settled
 from harness.checks.checkpoints import Saved, finish, new_checkpoint, plain_errors
 from harness.checks.drive import DrivenRun, launch
-from harness.checks.judge import state_problems
+from harness.checks.states import state_problems
 from harness.errors import RankDied, RunError
 from harness.subjects import Checkpoint
 
@@ -71,18 +71,19 @@ def _try_loading(saved: Saved, checkpoint: Checkpoint, situation: str) -> str | 
     __tracebackhide__ = True
     subject, plan, workload = saved.subject, saved.plan, saved.workload
 
-    def load() -> State:
+    def load() -> Captured:
         with plain_errors():
-            return DrivenRun(subject, plan, workload, checkpoint).captured.start
+            return DrivenRun(subject, plan, workload, checkpoint).captured
 
     try:
-        states = launch(subject, plan, load, **saved.options)
+        records = launch(subject, plan, load, **saved.options)
     except RunError as verdict:
         raise AssertionError(
             f"{situation}, loading hangs or crashes, and raises no error.\n\n{verdict}"
         ) from None
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-    if problem := next(state_problems(states, saved.state_at(checkpoint.step)), None):
+    states = [record.start for record in settled(records)]
+    if problem := next(state_problems(states, saved.state_at(checkpoint.step), own_buffers=False), None):
         raise AssertionError(f"{situation}, loading raises no error, but {problem}")
     return None

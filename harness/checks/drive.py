@@ -1,33 +1,38 @@
 """Drives a subject's loop: starts the ranks, builds the model, and hands it over with its batches."""
 
 import os
+import random
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from harness.audit.rank.layout import unwrapped
 from harness.checks import structure
-from harness.checks.capture import Capture, Captured, model_tensors, pieces_of
+from harness.checks.capture import Capture, model_pieces
+from harness.checks.captured import Captured
+from harness.checks.unset import marking_new_memory, unset_problems
 from harness.launch.api import run
 from harness.mesh import device
 from harness.plan import REPLICATE, SHARD, MeshPlan
 from harness.subjects import Checkpoint, Subject, Workload
-from harness.subjects.loop import data_parallel_size, part_of
+from harness.subjects.loop import data_parallel_size, map_tensors, part_of
 
 
 def launch(subject: Subject, plan: MeshPlan | None, body: Any, **options: Any) -> list[Any]:
     __tracebackhide__ = True
     preload = (*subject.preload, *(options.pop("preload", None) or ())) or None
+    options |= {"audit": False, "record": ""}  # which a command line may ask of every run
     return run(body, world_size=plan.world_size if plan else 1, preload=preload, **options)
 
 
 def refuse_misfit(plan: MeshPlan, workload: Workload) -> None:
     parts = data_parallel_size(plan) * workload.microbatches
     for index, batch in enumerate(workload.batches):
-        rows = {len(leaf) for leaf in tree_leaves(batch) if isinstance(leaf, torch.Tensor) and leaf.ndim}
+        rows = _row_counts(batch)
         if len(rows) != 1:
             raise ValueError(
                 f"batches[{index}] must hold tensors that all have the same number of rows, "
@@ -40,15 +45,30 @@ def refuse_misfit(plan: MeshPlan, workload: Workload) -> None:
             )
 
 
+def _row_counts(batch: Any) -> set[int]:
+    found: list[torch.Tensor] = []
+    map_tensors(lambda tensor: found.append(tensor), batch)
+    return {len(tensor) for tensor in found if tensor.ndim}
+
+
 def on_device(batch: Any) -> Any:
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device()), batch)
+    return map_tensors(lambda tensor: tensor.to(device()), batch)
+
+
+def data_index(plan: MeshPlan, rank: int) -> int:
+    """Which slice of a batch is this rank's."""
+    position = dict(zip(plan.names, plan.coordinate(rank), strict=True))
+    return position.get(REPLICATE, 0) * (plan.degree(SHARD) or 1) + position[SHARD]
 
 
 def build(workload: Workload) -> torch.nn.Module:
     if device().type == "cuda":  # bits are compared
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # it holds even if the model's code turns TF32 on
         torch.use_deterministic_algorithms(True, warn_only=True)
-    torch.manual_seed(dist.get_rank() if workload.seed is None else workload.seed)
+    seed = dist.get_rank() if workload.seed is None else workload.seed
+    for start in torch.manual_seed, random.seed, lambda seed: np.random.seed(seed % 2**32):
+        start(seed)
     model = workload.model()
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a function that returns a Module, but it gave {type(model).__name__}")
@@ -65,29 +85,45 @@ class DrivenRun:
         model = build(workload)
         if checkpoint:
             _scramble(model)
-        built, ties = pieces_of(model_tensors(model)), structure.ties_of(model)
-        run = self.run = subject.start(plan, workload, model, checkpoint)
-        # A wrapper such as DDP adds a prefix to the names.
-        model = model if any(module is model for module in run.model.modules()) else run.model
-        position = dict(zip(plan.names, plan.coordinate(dist.get_rank()), strict=True))
-        index = position.get(REPLICATE, 0) * (plan.degree(SHARD) or 1) + position[SHARD]
+        built, ties = model_pieces(model), structure.ties_of(model)
+        with marking_new_memory():
+            run = self.run = subject.start(plan, workload, model, checkpoint)
+        # A wrapper of the user's own adds a prefix to the names.
+        wrapped = next(
+            (each for each in run.model.modules() if unwrapped(each) is unwrapped(model)), run.model
+        )
+        index = data_index(plan, dist.get_rank())
         self._batches = [
             on_device(part_of(batch, index, data_parallel_size(plan))) for batch in workload.batches
         ]
-        sharded = run.model if structure.fsdp1_units(run.model) else model
         _fail_together(
             chain(
-                structure.placement_problems(sharded, plan, workload.unsharded),
-                structure.tie_problems(ties, model),
+                structure.placement_problems(wrapped, plan, workload.unsharded),
+                structure.tie_problems(ties, unwrapped(wrapped)),
                 structure.optimizer_problems(run.model, run.optimizer),
+                unset_problems(wrapped),
             )
         )
-        self._capture = Capture(run, model, built, clips=workload.max_grad_norm is not None)
+        if not checkpoint:
+            _move_generators_apart(index)
+        self._capture = Capture(run, wrapped, built, clips=workload.max_grad_norm is not None)
         self.captured = self._capture.captured
 
     def train(self, until: int | None = None) -> Captured:
         self.run.train(self._batches, len(self._batches) if until is None else until, self._capture)
         return self.captured
+
+
+def _move_generators_apart(index: int) -> None:
+    """Ranks that read different rows soon draw different numbers, so one state cannot serve for all."""
+    for _ in range(index):
+        for draw in (
+            random.random,
+            np.random.random,
+            lambda: torch.rand(1),
+            lambda: torch.rand(1, device=device()),
+        ):
+            draw()
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ Each step starts from the mesh's own weights, and each update uses the mesh's ow
 therefore never builds up from step to step, and the tolerances can stay near the precision itself.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,15 +12,14 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from harness.checks.capture import (
-    OPTIMIZER_STATE,
-    gradients_of,
-    model_tensors,
-    optimizer_tensors,
-)
+from harness.audit.measure import distance, size_of
+from harness.audit.pieces import GRADIENT, STATE, WEIGHT, Array, Key, join
+from harness.audit.rank import tensors
+from harness.audit.rank.layout import layout_of
+from harness.audit.rank.randomness import generator_states, set_generators
+from harness.audit.rank.shards import as_array
+from harness.checks.captured import BUFFER, CLIPPED, State
 from harness.checks.drive import build, on_device
-from harness.checks.pieces import Array, Key, as_array
-from harness.checks.structure import plain_name
 from harness.mesh import device
 from harness.subjects import Workload
 from harness.subjects.loop import part_of
@@ -35,10 +34,6 @@ _FINEST = 2.0**-20  # 8 float32 roundings, for sums taken in another order
 class Expected(NamedTuple):
     values: Array
     tolerance: float
-
-
-def size_of(values: Array) -> float:
-    return float(np.abs(values[np.isfinite(values)]).max(initial=0))
 
 
 def rounding(dtype: torch.dtype) -> float:
@@ -56,25 +51,42 @@ class OneProcess:
         self._model = build(workload)
         _materialise(self._model)
         self._optimizer = workload.optimizer(self._model)
-        self._parameters = {plain_name(name): value for name, value in self._model.named_parameters()}
+        self._scheduler = workload.scheduler and workload.scheduler(self._optimizer)
+        self._parts = layout_of(self._model).parts
+        self._parameters = {part.name: part.holder for part in self._parts}
 
-    def resume(self, state: Mapping[Key, Array]) -> None:
-        """Take on the optimizer state that a run was loaded with."""
+    def resume(self, state: Mapping[Key, Array], steps_done: int) -> None:
+        """Take on the optimizer state that a run was loaded with, and its place in the schedule."""
+        for _ in range(steps_done if self._scheduler else 0):
+            self._step()  # with no gradients, it moves nothing
         for key, values in state.items():
-            if key.kind.startswith(OPTIMIZER_STATE):
+            if key.kind.startswith(STATE):
                 parameter, value = self._parameters[key.name], torch.tensor(values)
-                entry = key.kind.removeprefix(OPTIMIZER_STATE)
+                entry = key.kind.removeprefix(STATE)
                 self._optimizer.state[parameter][entry] = value if entry == "step" else value.to(parameter)
+
+    def draws(self, state: Mapping[Key, Array], batch: Any) -> bool:
+        """Whether a step takes random numbers."""
+        before = generator_states()
+        self.backward(state, batch)
+        return generator_states() != before
 
     def backward(self, state: Mapping[Key, Array], batch: Any, parts: int = 1) -> dict[Key, Array]:
         """The loss, the gradients and the buffers after one batch, taken in `parts` equal slices."""
         self._load(state)
         return self._run(batch, parts)
 
-    def expect_backward(self, state: Mapping[Key, Array], batch: Any) -> dict[Key, Expected]:
-        """`backward`, with the scatter that its results show when every weight is off by one rounding."""
-        exact = self.backward(state, batch)
-        if not all(np.isfinite(values).all() for key, values in exact.items() if key.kind != "buffer"):
+    def expect_backward(
+        self, state: Mapping[Key, Array], batch: Any, ranks: Sequence[State] | None
+    ) -> dict[Key, Expected]:
+        """`backward`, with the scatter that its results show when every weight is off by one rounding.
+
+        With `ranks`, each of them has a slice, and takes it with its own buffers and random generators.
+        """
+        parts = len(ranks) * self._workload.microbatches if ranks else 1
+        self._load(state)
+        exact = self._run(batch, parts, ranks)
+        if not all(np.isfinite(values).all() for key, values in exact.items() if key.kind != BUFFER):
             raise ValueError(
                 "The loss or a gradient is not finite in one process, so nothing can be compared."
             )
@@ -85,14 +97,14 @@ class OneProcess:
         for _ in range(SAMPLES):
             self._load(state)
             with self._jittered(unit, generator):
-                sample = self._run(batch, 1)
+                sample = self._run(batch, parts, ranks)
             for key in exact.keys() & sample.keys():
                 noise[key] = max(noise[key], size_of(distance(sample[key], exact[key])))
         expected = {
             key: Expected(values, MARGIN * noise[key] + unit * size_of(values) * (values.dtype.kind in "fc"))
             for key, values in exact.items()
         }
-        gradients = [value for key, value in expected.items() if key.kind == "gradient"]
+        gradients = [value for key, value in expected.items() if key.kind == GRADIENT]
         if not any(value.tolerance < size_of(value.values) / 2 for value in gradients):
             raise ValueError(
                 "No gradient stands out from the rounding noise in one process, so a fault could not show. "
@@ -104,8 +116,8 @@ class OneProcess:
         self._set_gradients(gradients)
         assert self._workload.max_grad_norm is not None
         norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._workload.max_grad_norm)
-        clipped = gradients_of(self._model, "clipped gradient")
-        return within_rounding(norm), {key: within_rounding(value) for key, value in clipped.items()}
+        clipped = tensors.gradients(self._parts, CLIPPED)
+        return within_rounding(norm), {key: within_rounding(value.values) for key, value in clipped.items()}
 
     def expect_update(
         self, state: Mapping[Key, Array], gradients: Mapping[Key, Array]
@@ -113,30 +125,35 @@ class OneProcess:
         """The weights and the optimizer's state after a step with these gradients."""
         self._load(state)
         self._set_gradients(gradients)
-        self._optimizer.step()
-        weights = {key: value for key, value in model_tensors(self._model).items() if key.kind == "weight"}
+        self._step()
+        found = tensors.weights(self._parts) | tensors.optimizer_state(self._parts, self._optimizer)
         return {
-            key: within_rounding(value, size_of(state[key]) if key in state else 0)
-            for key, value in (weights | optimizer_tensors(self._model, self._optimizer)).items()
+            key: within_rounding(shard.values, size_of(state[key]) if key in state else 0)
+            for key, shard in found.items()
         }
 
-    def _run(self, batch: Any, parts: int) -> dict[Key, Array]:
+    def _step(self) -> None:
+        self._optimizer.step()
+        if self._scheduler:
+            self._scheduler.step()
+
+    def _run(self, batch: Any, parts: int, ranks: Sequence[State] | None = None) -> dict[Key, Array]:
         self._model.zero_grad()
-        before, total = _random_state(), 0.0
+        total = 0.0
         for index in range(parts):
+            if ranks and not index % self._workload.microbatches:
+                rank = ranks[index // self._workload.microbatches]
+                self._load({key: join([piece]) for key, piece in rank.tensors.items() if key.kind == BUFFER})
+                set_generators(rank.generators)
             loss = self._workload.loss(self._model, on_device(part_of(batch, index, parts)))
             (loss / parts).backward()
             total += loss.item() / parts
-        if before != _random_state():
-            raise ValueError(
-                "The model draws random numbers, so no mesh can match one process. Set its dropout to 0."
-            )
-        buffers = {key: value for key, value in model_tensors(self._model).items() if key.kind == "buffer"}
-        found = gradients_of(self._model, "gradient") | buffers
+        found = {key: shard.values for key, shard in tensors.gradients(self._parts).items()}
+        found |= {key: value for key, value in _model_tensors(self._model).items() if key.kind == BUFFER}
         return {LOSS: np.array(total)} | {key: as_array(value) for key, value in found.items()}
 
     def _load(self, state: Mapping[Key, Array]) -> None:
-        for key, tensor in model_tensors(self._model).items():
+        for key, tensor in _model_tensors(self._model).items():
             if key in state:
                 tensor.data = torch.tensor(state[key]).to(tensor)
 
@@ -171,21 +188,15 @@ class OneProcess:
                 parameter.data = data
 
 
-def distance(found: Array, expected: Array) -> Array:
-    """Elementwise. Equal infinities are no distance apart, and a NaN is infinitely far from everything."""
-    with np.errstate(invalid="ignore"):
-        gap = np.abs(found.astype(np.result_type(found, np.float64)) - expected)
-    return np.where(found == expected, 0.0, np.where(np.isnan(gap), np.inf, gap))
-
-
-def _random_state() -> list[bytes]:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if device().type == "cuda" else [])]
-    return [state.numpy().tobytes() for state in states]
+def _model_tensors(model: torch.nn.Module) -> dict[Key, torch.Tensor]:
+    layout = layout_of(model)
+    weights = {Key(WEIGHT, part.name): part.holder for part in layout.parts}
+    return weights | {Key(BUFFER, name): buffer for name, buffer in layout.buffers.items()}
 
 
 def _materialise(model: torch.nn.Module) -> None:
     """Like `to_empty`, but tied weights stay tied. The values come from the mesh."""
-    for tensor in model_tensors(model).values():
+    for tensor in _model_tensors(model).values():
         real = torch.zeros_like(tensor, device=device()) if tensor.is_meta else tensor.detach().to(device())
         if tensor.device != real.device:
             is_weight = isinstance(tensor, torch.nn.Parameter)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from harness import compat
+from harness.audit.rank.layout import plain_name
 from harness.checks import structure
 from harness.checks.mesh import mesh_problems, view_of
 from harness.checks.toy import Toy
@@ -89,9 +90,7 @@ def simulate(
             structure.tie_problems(ties, built),
         ):
             raise AssertionError(f"Simulated as rank {rank} of {size}: {problem}")
-        shards = {
-            structure.plain_name(name): tuple(local(value).shape) for name, value in built.named_parameters()
-        }
+        shards = {plain_name(name): tuple(local(value).shape) for name, value in built.named_parameters()}
         return SimulatedRank(whole.coordinate, whole.groups, shards)
 
     # A process for each, because DTensor's caches take two ranks' equal meshes for one.

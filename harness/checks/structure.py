@@ -10,16 +10,11 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
-from harness.checks.pieces import box_of, splits_of
+from harness.audit.rank.layout import plain_name, unwrapped
+from harness.audit.rank.shards import box_of, splits_of
 from harness.plan import SHARD, TENSOR, MeshPlan
 from harness.plan.wording import brief
 from harness.wording import spans
-
-_WRAPPERS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"}
-
-
-def plain_name(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def ties_of(model: torch.nn.Module) -> list[list[str]]:
@@ -83,7 +78,7 @@ def placement_problems(model: torch.nn.Module, plan: MeshPlan, unsharded: Collec
                 yield f"FSDP1 splits parameters over the ranks {show_group(found)}. {wanted}."
         return
     uses_tp = False
-    for name, parameter in model.named_parameters():
+    for name, parameter in unwrapped(model).named_parameters():
         name, groups = plain_name(name), _split_groups(parameter)
         uses_tp |= tensor in groups
         if strange := [group for group in groups if group not in (shard, tensor)]:

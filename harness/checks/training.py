@@ -1,10 +1,12 @@
 """A few steps on a mesh must match the same steps in one process."""
 
+from contextlib import nullcontext
 from typing import Any
 
-from harness.checks.capture import Captured
+from harness.checks.captured import Captured, settled
 from harness.checks.drive import DrivenRun, launch, refuse_misfit
-from harness.checks.judge import start_problems, step_problems
+from harness.checks.dropout import without_dropout
+from harness.checks.judge import Judge, start_problems
 from harness.intercept.warm import expect_warm_groups
 from harness.plan import MeshPlan
 from harness.subjects import Subject, Workload
@@ -13,10 +15,26 @@ from harness.subjects import Subject, Workload
 def check_training(subject: Subject, plan: MeshPlan, workload: Workload, **options: Any) -> None:
     __tracebackhide__ = True
     refuse_misfit(plan, workload)
-    records = launch(subject, plan, lambda: DrivenRun(subject, plan, workload).train(), **options)
-    if problem := next(start_problems(records, plan), None) or judge(
-        subject, plan, workload, records, **options
-    ):
+
+    def trained(dropout: bool) -> list[Captured]:
+        __tracebackhide__ = True
+
+        def train() -> Captured:
+            with nullcontext() if dropout else without_dropout():
+                return DrivenRun(subject, plan, workload).train()
+
+        return settled(launch(subject, plan, train, **options))
+
+    def judged(records: list[Captured], **how: bool) -> Any:
+        __tracebackhide__ = True
+        return in_one_process(subject, Judge(records, plan, workload, **how), **options)
+
+    records = trained(dropout=True)
+    problem = next(start_problems(records, plan, workload), None) or judged(records, only_if_steady=True)
+    if problem == Judge.DRAWS:
+        # Only without dropout can the mesh be held to the whole batch.
+        problem = judged(trained(dropout=False), dropout=False) or judged(records)
+    if problem:
         raise AssertionError(problem)
 
 
@@ -32,10 +50,8 @@ def check_warm_groups(subject: Subject, plan: MeshPlan, workload: Workload, **op
     launch(subject, plan, first_step, **options)
 
 
-def judge(
-    subject: Subject, plan: MeshPlan, workload: Workload, records: list[Captured], **options: Any
-) -> Any:
+def in_one_process(subject: Subject, judge: Judge, **options: Any) -> Any:
     """The first difference from one process, which runs apart from whatever the subject has patched."""
     __tracebackhide__ = True
     options = {name: value for name, value in options.items() if name not in ("debug_rank", "trace")}
-    return launch(subject, None, lambda: next(step_problems(records, plan, workload), None), **options)[0]
+    return launch(subject, None, judge.first_problem, **options)[0]

@@ -7,7 +7,7 @@ import click
 
 from harness import __version__
 
-_SUBCOMMANDS = ["plan", "check", "run", "bisect"]
+_SUBCOMMANDS = ["plan", "check", "run", "diff", "bisect"]
 
 
 class _LazyGroup(click.Group):

@@ -10,13 +10,19 @@ import click
 
 from harness import backends
 from harness.emulation.sizes import in_units
-from harness.errors import BackendUnavailable, RunError
+from harness.errors import BackendUnavailable, NothingAudited, RunError
 from harness.launch.api import launch
+from harness.launch.caller import Caller, calling
 from harness.launch.local.launcher import LocalLauncher
 from harness.launch.options import FLAGGED, SWITCH, WORDS, Option, Options
 from harness.launch.outcome import RunOutcome
 from harness.launch.rank.script import run_script
 from harness.wording import name_ranks, rank_table
+
+
+class _Command(Caller):
+    def remark(self, text: str) -> None:
+        click.echo(text)
 
 
 def _parameter(option: Option) -> click.Option:
@@ -41,7 +47,8 @@ def command(
     """Run an unchanged torchrun-style script on local ranks, and explain any hang.
 
     The script calls init_process_group itself. Everything after SCRIPT is passed to it. There is no
-    deadline without --timeout. Exits 0 if every rank finished, 1 if not.
+    deadline without --timeout. Exits 0 if every rank finished, 1 if not, and 3 if an audit
+    saw no optimizer step.
     """
     if not module and not Path(script).is_file():
         raise click.UsageError(f"there is no script {script!r}; for a module, use -m")
@@ -51,17 +58,18 @@ def command(
     for schedule in range(1, schedules + 1) if schedules else [None]:
         try:
             options = Options(timeout=math.inf).but(**settings).but(schedule=schedule)
-            outcome = launch(body, options, LocalLauncher(makes_world=False))
-            report = outcome.report()
+            with calling(_Command()):
+                outcome = launch(body, options, LocalLauncher(makes_world=False))
+            report, status = outcome.report(), 3 if isinstance(outcome.verdict, NothingAudited) else 1
             for line in _summary(outcome, passed=not report):
                 click.echo(line)
         except (ValueError, BackendUnavailable, OSError) as error:
             raise click.UsageError(str(error)) from error
         except RunError as error:
-            report = str(error)
+            report, status = str(error), 1
         if report:
             click.echo(report if schedule is None else f"{report}\n\nReplay with --schedule={schedule}")
-            sys.exit(1)
+            sys.exit(status)
 
 
 def _summary(outcome: RunOutcome, passed: bool) -> list[str]:

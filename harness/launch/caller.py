@@ -34,7 +34,13 @@ class Caller:
         """News that must not wait for the run's end. What is urgent must not be captured either."""
         print(text, file=sys.stderr, flush=True)
 
+    def remark(self, text: str) -> None:
+        """Something to know about a run that has ended well."""
+        self.announce(text)
+
     def finished(self, outcome: RunOutcome) -> None:
+        for text in outcome.remarks:
+            self.remark(text)
         for warning in outcome.found(Warning):
             try:
                 warnings.warn(warning, stacklevel=4)

@@ -7,9 +7,11 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness import backends
+from harness.audit import MOST_STEPS, RULES, Request
 
 
 class Kind(NamedTuple):
@@ -57,6 +59,8 @@ _SIZE = Kind(
     lambda n: _is_a(n, int) and n > 0,
 )
 _JSON_FILE = Kind(metavar="FILE", per_run=".json")
+_FOLDER = Kind(str, "FOLDER", "a folder's path", lambda path: isinstance(path, str | os.PathLike), per_run="")
+_STEPS = Kind(int, "N", f"from 1 to {MOST_STEPS}", lambda n: _is_a(n, int) and 1 <= n <= MOST_STEPS)
 _SECONDS = Kind(float, "SECONDS", "a number of seconds above 0", lambda n: _is_a(n, int | float) and n > 0)
 
 
@@ -89,6 +93,13 @@ class Options:
     share_gpu: bool = _option(False, SWITCH, "Experimental: let ranks share GPUs when there are too few.")
     gpu_memory: int | None = _option(None, _SIZE, "The most that a rank may allocate on a GPU.")
     stream_races: str = _option("error", _one_of("error", "warn", "off"), "What a race on emulated GPUs is.")
+    audit: bool = _option(False, SWITCH, "Check each optimizer step for silent training faults.")
+    audit_skip: tuple[str, ...] = _option((), WORDS, "Switch this rule of the audit off.")
+    record: str | os.PathLike[str] | None = _option(
+        None, _FOLDER, "Keep each optimizer step in this folder, to compare with another run.", replayed=False
+    )
+    record_steps: int | None = _option(None, _STEPS, "Record only the first N steps.", replayed=False)
+    record_size: int = _option(2 * 10**9, _SIZE, "The most bytes that a record may hold.", replayed=False)
     debug_rank: int | None = _option(
         None,
         _whole("RANK", 0),
@@ -104,6 +115,10 @@ class Options:
         for option in OPTIONS:
             if (value := getattr(self, option.name)) is not None and not option.kind.accepts(value):
                 raise ValueError(f"{option.name} must be {option.kind.wanted}, not {value!r}")
+        if unknown := [rule for rule in self.audit_skip if rule not in RULES]:
+            raise ValueError(f"the audit has no rule {unknown[0]!r}; the rules are {', '.join(RULES)}")
+        if self.audit and RULES.keys() <= set(self.audit_skip):
+            raise ValueError("audit_skip names every rule, so the audit would check nothing")
         if self.trace and not self.watch:
             raise ValueError("a trace is written from the watch's records, so it needs watch=True")
 
@@ -121,6 +136,14 @@ class Options:
             if known[name] is WORDS:
                 changes[name] = (*getattr(self, name), *([value] if isinstance(value, str) else value))
         return dataclasses.replace(self, **changes)
+
+    @property
+    def recording(self) -> Request | None:
+        return (
+            Request(Path(self.record).absolute(), self.record_steps, self.record_size)
+            if self.record
+            else None
+        )
 
     @property
     def deadline(self) -> float:

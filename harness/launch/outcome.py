@@ -31,6 +31,8 @@ class RunOutcome:
     findings: dict[Finding, list[int]] = field(default_factory=dict)  # with their ranks
     peak_memory: dict[int, int] = field(default_factory=dict)
     unhandled: list[Unhandled] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # what the audit checked, and what was recorded
+    audited: bool = False  # to its end, and without a fault
     groupless: list[int] = field(default_factory=list)  # ranks that ended without making a process group
     verdict_follows_xfail: bool = False  # the ranks that failed as expected account for all of it
     in_step: bool = False  # every rank came to its end, and no call was left open

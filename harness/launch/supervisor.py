@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from harness import backends, clock
+from harness.audit.follower import Follower
+from harness.audit.notes import LeftOut, StepNote, Wrote
 from harness.backends import flight_recorder
 from harness.errors import Finding, Mismatch, RunError, RunTimeout
 from harness.launch.caller import Caller
@@ -72,6 +74,7 @@ class _Supervisor:
         self._watcher = Watcher(self._size, lambda: ranks.ask(StateRequest()), self._suspect)
         self._ledger = self._watcher.ledger
         self._outcome = RunOutcome(self._size, backend)
+        self._steps = Follower(self._size, backend, options.audit, options.audit_skip, options.recording)
         self._over: set[int] = set()  # done or dead
         self._flight_records: dict[int, dict[str, Any]] = {}
         self._debug = _log.isEnabledFor(logging.DEBUG)
@@ -104,6 +107,16 @@ class _Supervisor:
                     f"{headline}\n\n{self.whereabouts()}{self._flight_recorder()}{self._caveat}"
                 )
                 break
+        if len(self._over) == self._size and not (
+            outcome.failures
+            or outcome.verdict
+            or outcome.broken
+            or outcome.found(RunError)
+            or self._ledger.mismatch
+        ):
+            outcome.remarks = self._steps.finish()
+            self._hear_the_audit()
+            outcome.audited = self._options.audit and not self._steps.found
         if errors := outcome.found(RunError):
             outcome.verdict = errors[0]
         elif meeting := self._ledger.mismatch:
@@ -162,13 +175,10 @@ class _Supervisor:
                 case Broke():
                     self._outcome.broken = RunError(message.report)
                 case Finding():
-                    if rank not in (finders := self._outcome.findings.setdefault(message, [])):
-                        finders.append(rank)
-                    if issubclass(message.kind, RunError):
-                        self._outcome.verdict_time = min(
-                            self._outcome.verdict_time,
-                            -math.inf if not self._outcome.has_failed() else clock.now(),
-                        )
+                    self._found(message, [rank])
+                case StepNote() | Wrote() | LeftOut():
+                    self._steps.add(rank, message)
+                    self._hear_the_audit()
                 case Unhandled():
                     self._outcome.unhandled.append(message)
                 case Failed():
@@ -182,6 +192,18 @@ class _Supervisor:
                     if message.peak_memory is not None:
                         self._outcome.peak_memory[rank] = message.peak_memory
                     self._over.add(rank)
+
+    def _hear_the_audit(self) -> None:
+        if self._steps.found:
+            self._found(*self._steps.found)
+
+    def _found(self, finding: Finding, ranks: list[int]) -> None:
+        outcome = self._outcome
+        outcome.findings[finding] = sorted({*outcome.findings.get(finding, ()), *ranks})
+        if issubclass(finding.kind, RunError):
+            outcome.verdict_time = min(
+                outcome.verdict_time, clock.now() if outcome.has_failed() else -math.inf
+            )
 
     def _ask_everyone(self, flight_recorder: bool = False) -> dict[int, RankState]:
         states = self._watcher.states = {}

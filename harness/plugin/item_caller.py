@@ -20,7 +20,7 @@ from harness.launch.outcome import RunOutcome
 from harness.plugin import marks, settings
 
 # Beside the backends' names in a report's `ranks_backends`, which xdist carries over.
-FELL_BACK, TOO_FEW_GPUS = "fallback", "skipped"
+FELL_BACK, TOO_FEW_GPUS, AUDITED = "fallback", "skipped", "audited"
 _UNHANDLED = {
     True: ("threadexception", pytest.PytestUnhandledThreadExceptionWarning),
     False: ("unraisableexception", pytest.PytestUnraisableExceptionWarning),
@@ -61,6 +61,7 @@ class ItemCaller(Caller):
 
     def finished(self, outcome: RunOutcome) -> None:
         super().finished(outcome)
+        self.backends.update([AUDITED] * outcome.audited)
         self._verdict = str(outcome.verdict) if outcome.verdict else self._verdict
         for in_thread, text in () if outcome.has_failed() or outcome.verdict else outcome.unhandled:
             plugin, category = _UNHANDLED[in_thread]

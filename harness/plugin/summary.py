@@ -10,7 +10,7 @@ from harness.backends import choice
 from harness.backends.flight_recorder import FOLDER_SETTING
 from harness.errors import BackendUnavailable
 from harness.plugin import marks, settings
-from harness.plugin.item_caller import FELL_BACK, TOO_FEW_GPUS
+from harness.plugin.item_caller import AUDITED, FELL_BACK, TOO_FEW_GPUS
 
 
 class Summary:
@@ -69,6 +69,7 @@ class Summary:
             fell_back, skipped = counts[FELL_BACK], counts[TOO_FEW_GPUS]
             line = f"multi-rank tests: {counts['nccl']} on NCCL, {counts['gloo'] + fell_back} on gloo"
             line += f", {counts['emulated']} on emulated GPUs" * bool(counts["emulated"])
+            line += f"; the audit found no fault in {counts[AUDITED]}" * bool(counts[AUDITED])
             if fell_back or skipped:
                 line += f"; for want of GPUs, {fell_back} fell back and {skipped} were skipped"
             terminalreporter.write_line(line)

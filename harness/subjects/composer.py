@@ -113,9 +113,6 @@ class Composer:
 
     def prepare(self) -> None:
         os.environ["FSDP_VERSION"] = str(self.settings.fsdp_version)
-        os.environ["NVIDIA_TF32_OVERRIDE"] = (
-            "0"  # each new DeviceGPU turns TF32 on, which is too coarse to check
-        )
         warnings.filterwarnings("ignore", module="composer")
         warnings.filterwarnings("ignore", message="TypedStorage is deprecated")  # torch's own use of it
         skip_cpu_survey()
@@ -200,6 +197,7 @@ def _relay(microbatches: int) -> Any:
 class TrainerRun:
     trainer: Any
     relay: Any
+    scheduler: None = None
 
     @property
     def model(self) -> Any:

@@ -1,12 +1,14 @@
 """A plain training loop, which the reference and users' own code share."""
 
-from collections.abc import Callable, Sequence
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from harness.clipping import clip_grad_norm
 from harness.plan import REPLICATE, SHARD, MeshPlan
@@ -19,9 +21,29 @@ def data_parallel_size(plan: MeshPlan) -> int:
     return (plan.degree(REPLICATE) or 1) * (plan.degree(SHARD) or 1)
 
 
+def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
+    """A batch of the same types, such as a tokenizer's BatchEncoding, with each tensor changed."""
+
+    def changed(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return change(leaf)
+        if isinstance(leaf, Mapping):
+            mapping = copy.deepcopy(leaf) if isinstance(leaf, MutableMapping) else {}
+            mapping.update(map_tensors(change, dict(leaf)))
+            return mapping
+        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            fields = {
+                field.name: getattr(leaf, field.name) for field in dataclasses.fields(leaf) if field.init
+            }
+            return dataclasses.replace(leaf, **map_tensors(change, fields))
+        return leaf
+
+    return tree_map(changed, batch)
+
+
 def part_of(batch: Any, index: int, parts: int) -> Any:
     """One of `parts` equal slices of a batch."""
-    return tree_map_only(torch.Tensor, lambda rows: rows.chunk(parts)[index] if rows.ndim else rows, batch)
+    return map_tensors(lambda rows: rows.chunk(parts)[index] if rows.ndim else rows, batch)
 
 
 def number(value: Any) -> float:
@@ -45,6 +67,9 @@ class Loop:
     clip: Clip = default_clip
     steps_done: int = 0
 
+    def __post_init__(self) -> None:
+        self.scheduler = self.workload.scheduler and self.workload.scheduler(self.optimizer)
+
     def train(self, batches: Sequence[Any], until: int, observer: Observer) -> None:
         parts, max_norm = self.workload.microbatches, self.workload.max_grad_norm
         for batch in batches[self.steps_done : until]:
@@ -58,6 +83,8 @@ class Loop:
             norm = None if max_norm is None else self.clip(self.model, max_norm)
             observer.before_update(None if norm is None else number(norm))
             self.optimizer.step()
+            if self.scheduler:
+                self.scheduler.step()
             self.steps_done += 1
             observer.after_update()
 

@@ -1,5 +1,6 @@
 """A user's own sharding, clipping, saving and loading code, as a subject."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from harness.subjects.loop import Clip, Loop, default_clip
 from harness.subjects.protocol import Checkpoint, Meshes, Workload
 
 Parallelize = Callable[[Any, DeviceMesh], Any]
-Transfer = Callable[[Any, Any, Path], Any]
+Transfer = Callable[..., Any]
 
 
 def build_meshes(plan: MeshPlan, warm_up: bool = True) -> Meshes:
@@ -46,10 +47,21 @@ class OwnCode:
         optimizer = optimizer or workload.optimizer(model)
         loop = Loop(model, optimizer, workload, self._save, self.clip or default_clip)
         if checkpoint and self.load:
-            self.load(model, optimizer, checkpoint.folder)
+            _transfer(self.load, loop, checkpoint.folder)
             loop.steps_done = checkpoint.step
         return loop
 
     def _save(self, loop: Loop, folder: Path) -> Any:
         assert self.save is not None
-        return self.save(loop.model, loop.optimizer, folder)
+        return _transfer(self.save, loop, folder)
+
+
+def _transfer(function: Transfer, loop: Loop, folder: Path) -> Any:
+    """Call `save` or `load`, with the scheduler too if it has a parameter of that name."""
+    arguments = [loop.model, loop.optimizer, folder]
+    parameters = inspect.signature(function).parameters if loop.scheduler else {}
+    if (wanted := parameters.get("scheduler")) is None:
+        return function(*arguments)
+    if wanted.kind is wanted.KEYWORD_ONLY or (place := list(parameters).index("scheduler")) > len(arguments):
+        return function(*arguments, scheduler=loop.scheduler)
+    return function(*arguments[:place], loop.scheduler, *arguments[place:])

@@ -36,6 +36,8 @@ class Workload:
     """The dtype that the mesh computes in, if it is coarser than the weights'."""
     unsharded: Collection[str] = ()
     """Patterns for the names of parameters that may stay whole on every rank."""
+    scheduler: Callable[[torch.optim.Optimizer], Any] | None = None
+    """What it makes is stepped after each update."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,9 @@ class Run(Protocol):
 
     @property
     def optimizer(self) -> torch.optim.Optimizer: ...
+
+    @property
+    def scheduler(self) -> Any: ...
 
     @property
     def steps_done(self) -> int: ...

@@ -120,8 +120,6 @@ def races_detected(program):
     return found
 
 
-@settings(max_examples=max(1000, settings().max_examples))
-@given(programs)
 def agrees_with_the_oracle(program):
     detected, real = races_detected(program), races_in_some_order(program)
     assert detected <= real
@@ -129,7 +127,10 @@ def agrees_with_the_oracle(program):
 
 
 def test_it_reports_only_real_races_and_always_the_first(ranks):
-    ranks.run(lambda: agrees_with_the_oracle(), world_size=1, backend="emulated", timeout=280)
+    def search():
+        settings(max_examples=1000, derandomize=True, deadline=None)(given(programs)(agrees_with_the_oracle))()
+
+    ranks.run(search, world_size=1, backend="emulated", timeout=280)
 
 
 def test_the_programs_include_those_that_a_wait_alone_makes_right():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from harness import backends
+from harness.audit.record import folder
 from harness.backends import choice
 from harness.launch import limits, pickling
 from harness.launch.caller import Caller
@@ -40,6 +41,8 @@ class LocalLauncher:
     def launch(self, body: Callable[[], Any], options: Options, backend: str, caller: Caller) -> RunOutcome:
         __tracebackhide__ = True
         job = Job(options, backend, *self.pack(body), rank_coverage.settings(), self._makes_world)
+        if options.recording:
+            folder.claim(options.recording.path)
 
         def attempt() -> RunOutcome:
             __tracebackhide__ = True

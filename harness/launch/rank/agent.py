@@ -14,6 +14,7 @@ from typing import Any
 import torch.distributed as dist
 
 from harness import backends, clock
+from harness.audit.rank.observer import Observer
 from harness.intercept import chain, tap
 from harness.intercept.average import mend_old_gloo
 from harness.intercept.cpu_tensors import CpuTensors
@@ -48,8 +49,14 @@ class Agent:
             Recorder((rank, options.world_size), send, gate, bool(options.trace)) if options.watch else None
         )
         self._examiner = Examiner(rank, recorder)
+        self._observer = (
+            Observer(rank, options.audit, options.recording, send, self._report_bug)
+            if options.audit or options.record
+            else None
+        )
         self._interceptors: list[chain.Interceptor | None] = [
             recorder,
+            self._observer,
             Delays(options.schedule, rank) if options.schedule is not None else None,
             LazyGroups(options.device_id) if options.lazy_groups else None,
         ]
@@ -62,6 +69,8 @@ class Agent:
         mend_old_gloo()
         for interceptor in filter(None, self._interceptors):
             tap.add(interceptor)
+        if self._observer:
+            self._observer.start()
 
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failure)
@@ -82,6 +91,8 @@ class Agent:
 
     def withdraw(self) -> None:
         threading.excepthook, sys.unraisablehook = self._hooks
+        if self._observer:
+            self._observer.stop()
         for interceptor in filter(None, self._interceptors):
             chain.remove(interceptor)
 

@@ -1,11 +1,13 @@
 """The launcher whose ranks are already there. Every rank makes the same calls of it."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+from harness.audit.record import folder
 from harness.backends import choice
 from harness.errors import RunError, WrongHardware
 from harness.launch.caller import Caller
@@ -46,6 +48,8 @@ class TorchrunLauncher:
             if not self._last:
                 left = [rank for rank, closes in enumerate(closing) if closes]
                 raise RunError(f"{name_ranks(left)} left the test before this call of ranks.run")
+        if refusal := self._claim_record(options):
+            body, options = functools.partial(_refuse, refusal), options.but(record="")
         playing = self.round = Round(self._cluster, options, backend, caller)
 
         def in_a_world() -> Any:
@@ -56,3 +60,20 @@ class TorchrunLauncher:
             return playing.play(body if self._last else in_a_world)
         finally:
             self.round = None
+
+    def _claim_record(self, options: Options) -> str | None:
+        """Rank 0 empties the folder before any rank writes, or tells all why it cannot."""
+        if not options.recording:
+            return None
+        refusal: str | None = None
+        try:
+            if self._cluster.rank == 0:
+                folder.claim(options.recording.path)
+        except ValueError as error:
+            refusal = str(error)
+        refusals: list[str | None] = self._cluster.gather(refusal, options.timeout)
+        return refusals[0]
+
+
+def _refuse(why: str) -> None:
+    raise ValueError(why)

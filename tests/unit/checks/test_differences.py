@@ -2,13 +2,12 @@
 # ruff: noqa: E501
 
 import numpy as np
-import torch
 from expecttest import assert_expected_inline
 
 from harness import plan_mesh
+from harness.audit.pieces import Key, Piece
 from harness.checks.compare import differences, likely_factors, unequal_replicas
 from harness.checks.one_process import Expected
-from harness.checks.pieces import Key, Piece
 
 PLAN, KEY = plan_mesh(6, replicate=3), Key("gradient", "bias")
 WHOLE = np.array([1.0, -2.0, 3.0], np.float32)
@@ -17,7 +16,7 @@ WHOLE = np.array([1.0, -2.0, 3.0], np.float32)
 def pieces(*by_replica):
     spans = [(0, 2), (2, 3)]
     return [
-        {KEY: Piece(whole[slice(*span)], torch.float32, (3,), (span,))}
+        {KEY: Piece(whole[slice(*span)], "torch.float32", (3,), (span,))}
         for whole in by_replica
         for span in spans
     ]

@@ -8,6 +8,7 @@ from harness.launch.options import FLAGGED, SWITCH, WORDS, Options
 from harness.plugin import settings
 
 SAMPLES = {"backend": "gloo", "start_method": "spawn", "timeout": "7.5", "stream_races": "warn"}
+SAMPLES["audit_skip"] = "same-rows"
 
 
 def sample(option):

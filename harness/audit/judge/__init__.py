@@ -1,0 +1,1 @@
+"""Holds the notes of all ranks to the audit's rules."""

@@ -1,0 +1,64 @@
+"""What one rank holds of a tensor, under a name that no wrapper or sharding changes."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Box = tuple[tuple[int, int], ...]
+Settings = list[dict[str, Any]]  # of each of an optimizer's groups
+
+WEIGHT, GRADIENT, UPDATED, STATE = "weight", "gradient", "updated weight", "optimizer state "
+
+
+class Key(NamedTuple):
+    kind: str
+    """One of the above, where a state's ends in its entry's name; or `buffer` or `clipped gradient`."""
+    name: str
+
+    def __str__(self) -> str:
+        return f"the {self.kind} {'' if self.kind in (WEIGHT, UPDATED, 'buffer') else 'of '}{self.name}"
+
+
+class Piece(NamedTuple):
+    values: Array
+    dtype: str
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+    box: Box
+    """Where the values start and stop along each of its axes, or along the one axis of it flattened."""
+    term: tuple[int, ...] = ()
+    """Which term the values are, if the tensor is a sum over ranks that has been put off."""
+
+    def within(self, whole: Array) -> Array:
+        """This piece's part of a whole tensor."""
+        slices: Any = (*(slice(*span) for span in self.box), ...)
+        return np.asarray((whole if len(self.box) == whole.ndim else whole.reshape(-1))[slices])
+
+    def same_bits(self, values: Array) -> bool:
+        return self.values.shape == values.shape and self.values.tobytes() == values.tobytes()
+
+
+Pieces = dict[Key, Piece]
+
+
+def join(pieces: Sequence[Piece]) -> Array:
+    """The whole tensor. Where replicas differ, the first stands."""
+    terms: dict[tuple[int, ...], Array] = {}
+    for piece in reversed(pieces):
+        if piece.term not in terms:
+            terms[piece.term] = np.zeros(piece.shape, piece.values.dtype)
+        piece.within(terms[piece.term])[...] = piece.values
+    first, *rest = terms.values()
+    return np.asarray(sum(rest, first))
+
+
+def assemble(by_rank: Sequence[Pieces]) -> dict[Key, Array]:
+    keys = dict.fromkeys(key for pieces in by_rank for key in pieces)
+    return {key: join([pieces[key] for pieces in by_rank if key in pieces]) for key in keys}
+
+
+def name_setting(name: str) -> str:
+    return "the learning rate" if name == "lr" else f"the optimizer's {name}"

@@ -1,0 +1,1 @@
+"""Records of runs: their format on disk, and how two differ."""
