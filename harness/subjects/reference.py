@@ -105,14 +105,14 @@ def shard(model: Any, meshes: Meshes, settings: Settings) -> None:
     if TENSOR in (meshes.whole.mesh_dim_names or ()):
         parallelize_module(model, meshes.whole[TENSOR], model.layer_plan())
     units = [module for module in model.modules() if model.net.fsdp_wrap_fn(module)]
+    dtypes = mixed_dtypes(settings)
+    if settings.fsdp_version == 1:  # first, as torch cannot name what is in a unit inside another wrapper
+        reference_fsdp1.shard(model, meshes.fsdp, fsdp, dtypes)
     wrappers = {"activation_checkpointing": checkpoint_wrapper, "activation_cpu_offload": offload_wrapper}
     for key, wrapper in wrappers.items():
         if fsdp.get(key):
             apply_activation_checkpointing(model, wrapper, model.net.activation_checkpointing_fn)
-    dtypes = mixed_dtypes(settings)
-    if settings.fsdp_version == 1:
-        return reference_fsdp1.shard(model, meshes.fsdp, fsdp, dtypes)
-    for unit in [*units, model]:
+    for unit in [*units, model] if settings.fsdp_version == 2 else ():
         fully_shard(
             unit,
             mesh=meshes.fsdp,

@@ -88,6 +88,40 @@ def load_or_wait(*args):
             dist.barrier()
 
 
+def also(get, put, owner=dist.get_rank):
+    """Saves one more thing, of which a rank loads its owner's."""
+    return {
+        "save": then(save, lambda model, _, folder: torch.save(get(model), folder / f".{dist.get_rank()}")),
+        "load": then(load, lambda model, _, folder: put(model, torch.load(folder / f".{owner()}"))),
+    }
+
+
+def generators(model):
+    return (torch.cuda if model.offset.is_cuda else torch).get_rng_state()
+
+
+def set_generators(model, state):
+    (torch.cuda if model.offset.is_cuda else torch).set_rng_state(state)
+
+
+class Counting(Net):
+    seen = 0.0
+
+    def forward(self, rows):
+        self.seen += rows.sum().item()
+        return super().forward(rows)
+
+    def get_extra_state(self):
+        return {"seen": self.seen}
+
+    def set_extra_state(self, state):
+        self.seen = state["seen"]
+
+
+def slow_decay(optimizer):
+    return torch.optim.lr_scheduler.StepLR(optimizer, 100)
+
+
 CHECKPOINT_FAULTS = {
     "lost optimizer state": (
         {"load": then(load, lambda model, optimizer, folder: optimizer.state.clear())},
@@ -105,7 +139,23 @@ CHECKPOINT_FAULTS = {
     ),
     "a lost random state": (
         {"model": lambda: Net(nn.Dropout())},
-        "the state is right, but training goes wrong",
+        "the random generator was not restored on ranks 0, 1",
+    ),
+    "one rank's random state for all": (
+        {"model": lambda: Net(nn.Dropout()), **also(generators, set_generators, owner=int)},
+        "the random generator was not restored on rank 1: .* It came back as rank 0's",
+    ),
+    "one rank's statistics for all": (
+        {"model": lambda: Net(nn.BatchNorm1d(5))},
+        r"the buffer middle.running_mean differs from the saved run on rank \d. It came back as rank \d's",
+    ),
+    "one rank's extra state for all": (
+        {"model": Counting},
+        r"the extra state of the model\['seen'\] is .* It came back as rank \d's",
+    ),
+    "a lost scheduler": (
+        {"scheduler": slow_decay},
+        r"the scheduler's state\['last_epoch'\] is 0 on rank 0, but 1",
     ),
     "a save that changes the run": ({"save": then(save, round_to_bf16)}, "Saving changes the run. At step 2"),
     "an async save that races with training": ({"save": save_late}, "differs from the saved run"),
@@ -148,3 +198,52 @@ def test_the_checkpoint_check_catches_a_format_that_fits_one_layout_only():
         harness.assert_checkpoint_round_trips(
             FLAT, **JOB, save=save_by_rank, load=load_by_rank, reshard_to=[plan_mesh(1)]
         )
+
+
+def save_with_scheduler(model, optimizer, scheduler, folder):
+    save(model, optimizer, folder)
+    torch.save(scheduler.state_dict(), folder / f".{dist.get_rank()}")
+
+
+def load_with_scheduler(model, optimizer, folder, scheduler):
+    load(model, optimizer, folder)
+    scheduler.load_state_dict(torch.load(folder / ".0"))
+
+
+def with_an_unused_layer():
+    model = Net()
+    model.unused = nn.Linear(5, 5)
+    return model
+
+
+def fill_in_zeros(model, optimizer, folder):
+    for parameter in model.unused.parameters():
+        zeros = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+        optimizer.state.setdefault(parameter, {"step": torch.tensor(0.0), **zeros})
+
+
+def statistics(model):
+    return dict(model.middle.named_buffers())
+
+
+SOUND = {
+    "a scheduler, microbatches and clipping": {
+        "scheduler": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1),
+        "save": save_with_scheduler,
+        "load": load_with_scheduler,
+        "microbatches": 2,
+        "max_grad_norm": 0.1,
+    },
+    "each rank's random state": {"model": lambda: Net(nn.Dropout()), **also(generators, set_generators)},
+    "each rank's statistics": {
+        "model": lambda: Net(nn.BatchNorm1d(5)),
+        **also(statistics, lambda model, saved: model.middle.load_state_dict(saved, strict=False)),
+    },
+    "zeros for an unused layer": {"model": with_an_unused_layer, "save": then(fill_in_zeros, save)},
+}
+
+
+@pytest.mark.parametrize("case", SOUND)
+def test_the_checkpoint_check_passes(case):
+    job = JOB | {"save": save, "load": load} | SOUND[case]
+    harness.assert_checkpoint_round_trips(FLAT, **job, reshard_to=[plan_mesh(1)], damaged=False)

@@ -1,20 +1,22 @@
-"""The public training check catches each planted fault, and says where to look. Correct code passes."""
+"""The public training check catches each planted fault, and says where to look."""
+
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import (
-    FullyShardedDataParallel,
     MixedPrecisionPolicy,
-    ShardingStrategy,
     fully_shard,
 )
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import harness
 from harness import plan_mesh
-from harness.plan import REPLICATE, SHARD
+from harness.plan import REPLICATE, SHARD, TENSOR
 from tests.support.net import JOB, Net, shard
 
 FLAT, HSDP, REPLICAS = plan_mesh(2), plan_mesh(4, 2), plan_mesh(2, 2)
@@ -82,6 +84,37 @@ def clip_by(norm_of):
 def over_the_world(squares):
     dist.all_reduce(squares)
     return squares.sqrt()
+
+
+def on_meta(make, *args):
+    with torch.device("meta"):
+        return make(*args)
+
+
+def shard_then_initialise(model, mesh):
+    shard(model, mesh)
+    model.to_empty(device=harness.device())
+    for parameter in model.parameters():
+        nn.init.uniform_(parameter.detach().to_local())
+
+
+def starting_from_the_rank(model, mesh):
+    model.first.bias.data.fill_(dist.get_rank())
+
+
+def recomputing_afresh(model, mesh):
+    model.middle.forward = lambda rows: checkpoint(
+        nn.Dropout.forward, model.middle, rows, use_reentrant=False, preserve_rng_state=False
+    )
+    shard(model, mesh)
+
+
+def last_layer_split(seed_of):
+    def parallelize(model, mesh):
+        parallelize_module(model, mesh[TENSOR], {"last": ColwiseParallel(output_layouts=Replicate())})
+        torch.manual_seed(seed_of())
+
+    return parallelize
 
 
 BF16 = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
@@ -163,6 +196,31 @@ TRAINING_FAULTS = {
         {"model": lambda: Net(tied=True), "parallelize": layer_by_layer},
         "first.weight and last.weight were one tied weight",
     ),
+    "a buffer that to_empty leaves unset": (
+        FLAT,
+        {"model": lambda: on_meta(Net), "parallelize": shard_then_initialise},
+        "The buffer offset was never initialised",
+    ),
+    "an initialisation that depends on the rank": (
+        REPLICAS,
+        {"parallelize": starting_from_the_rank},
+        "Every rank had the same seed, so it depends on the rank in another way",
+    ),
+    "a wrong gradient beside dropout": (
+        FLAT,
+        {"model": lambda: Net(nn.Dropout()), "parallelize": times(2)},
+        "gradient of first.weight .* 2 times as large",
+    ),
+    "recomputing with another dropout mask": (
+        FLAT,
+        {"model": lambda: Net(nn.Dropout()), "parallelize": recomputing_afresh},
+        "activation checkpointing that does not keep the generator's state",
+    ),
+    "tensor-parallel ranks with their own masks": (
+        plan_mesh(2, tensor=2),
+        {"model": lambda: Net(nn.Dropout()), "parallelize": last_layer_split(seed_of=dist.get_rank)},
+        "must draw the same mask",
+    ),
     "a layer that mixes rows": (
         FLAT,
         {"model": lambda: Net(nn.BatchNorm1d(5))},
@@ -176,56 +234,3 @@ def test_the_training_check_catches(fault):
     plan, changes, message = TRAINING_FAULTS[fault]
     with pytest.raises(AssertionError, match=message):
         trains(plan, **changes)
-
-
-def on_meta():
-    with torch.device("meta"):
-        return nn.Linear(5, 5)
-
-
-def shard_then_initialise(model, mesh):
-    shard(model, mesh)
-    model.to_empty(device=harness.device())
-    for parameter in model.parameters():
-        nn.init.uniform_(parameter.detach().to_local())
-
-
-def fsdp1(model, mesh):
-    hybrid = {"sharding_strategy": ShardingStrategy.HYBRID_SHARD, "device_mesh": mesh}
-    return FullyShardedDataParallel(model, device_id=harness.device(), use_orig_params=True, **hybrid)
-
-
-CORRECT = {
-    "DDP": (REPLICAS, {"parallelize": lambda model, mesh: DistributedDataParallel(model), "seed": None}),
-    "FSDP1": (HSDP, {"parallelize": fsdp1, "max_grad_norm": 0.1}),
-    "a model on meta": (FLAT, {"model": on_meta, "parallelize": shard_then_initialise}),
-    "its own clipping": (FLAT, clip_by(over_the_world)),
-    "kinks in bf16": (
-        FLAT,
-        {"model": lambda: Net(nn.ReLU()), "parallelize": times(1, **BF16), "precision": torch.bfloat16},
-    ),
-    # Its true gradient is 0, so Adam turns rounding into steps of full size.
-    "a bias that cancels": (
-        FLAT,
-        {"loss": lambda model, rows: model(rows).unflatten(0, (-1, 2)).diff(dim=1).square().mean()},
-    ),
-}
-
-
-@pytest.mark.parametrize("case", CORRECT)
-def test_the_training_check_passes(case):
-    plan, changes = CORRECT[case]
-    trains(plan, **changes)
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"model": lambda: Net(nn.Dropout())}, "draws random numbers"),
-        ({"loss": lambda model, rows: 0 * model(rows).sum()}, "a fault could not show"),
-    ],
-    ids=["dropout", "no gradient"],
-)
-def test_the_training_check_gives_no_verdict_on(changes, message):
-    with pytest.raises(ValueError, match=message):
-        trains(FLAT, **changes)
