@@ -24,6 +24,9 @@ class _Command(Caller):
     def remark(self, text: str) -> None:
         click.echo(text)
 
+    def warn(self, warning: Warning) -> None:
+        click.echo(f"Warning: {warning}\n", err=True)
+
 
 def _parameter(option: Option) -> click.Option:
     kind, flag = option.kind, f"--{option.flag}"

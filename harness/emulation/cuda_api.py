@@ -152,7 +152,7 @@ def _functions() -> dict[str, Any]:
         "is_available": lambda: native.device_count() > 0,
         "device_count": lambda: native.device_count(),
         "_exchange_device": _exchange_device,
-        "_maybe_exchange_device": _exchange_device,
+        "_maybe_exchange_device": lambda device: _exchange_device(device),  # dynamo wants two functions
         "Stream": Stream,
         "Event": Event,
         "get_device_properties": _properties,

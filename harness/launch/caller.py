@@ -38,17 +38,20 @@ class Caller:
         """Something to know about a run that has ended well."""
         self.announce(text)
 
+    def warn(self, warning: Warning) -> None:
+        warnings.warn(warning, stacklevel=5)
+
     def finished(self, outcome: RunOutcome) -> None:
-        for text in outcome.remarks:
-            self.remark(text)
         for warning in outcome.found(Warning):
             try:
-                warnings.warn(warning, stacklevel=4)
+                self.warn(warning)
             except Warning:  # the user may have no way to mend it, so only a filter that names it counts
                 named = any(each[0] == "error" and each[2] is type(warning) for each in warnings.filters)
                 if named and not (outcome.failures or outcome.verdict):
                     raise
                 warnings.showwarning(warning, type(warning), "mesh-harness", 0)
+        for text in outcome.remarks:
+            self.remark(text)
 
 
 _callers = [Caller()]  # not a ContextVar, because a test's threads make runs too

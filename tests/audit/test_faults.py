@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from expecttest import assert_expected_inline
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
 from torch.utils.data import DataLoader
 
 import harness
@@ -44,7 +44,7 @@ def fsdp2_never_synced():
 
 
 def fsdp1_never_synced():
-    model = FullyShardedDataParallel(network(), use_orig_params=True)
+    model = FullyShardedDataParallel(network(), sharding_strategy=ShardingStrategy.NO_SHARD)
     train(model, holding=model.no_sync)
 
 
@@ -122,7 +122,7 @@ FAULTS = {
     around_the_wrapper: ("reduced-gradients", "goes around the DDP wrapper"),
     one_gradient_left_out: ("reduced-gradients", "the gradient of 2.bias"),
     fsdp2_never_synced: ("reduced-gradients", "FSDP has not reduced all of the gradient of 0.weight"),
-    fsdp1_never_synced: ("reduced-gradients", "FSDP has not reduced"),
+    fsdp1_never_synced: ("reduced-gradients", "replicas of the gradient of 0.weight differ"),
     a_layer_outside_fsdp: ("reduced-gradients", "No DDP or FSDP unit holds this parameter"),
     replicas_from_their_own_seeds: ("equal-weights", "built or loaded different weights"),
     weights_changed_on_one_rank: ("equal-weights", "at step 3, replicas of the weight 0.bias differ"),
@@ -158,7 +158,15 @@ def test_the_report():
     with pytest.raises(harness.TrainingFault) as fault:
         harness.run(scheduled_on_one_rank, world_size=2, audit=True, backend="gloo")
     assert_expected_inline(
-        "\n".join(line for line in str(fault.value).splitlines() if ".py:" not in line), """"""
+        "\n".join(line for line in str(fault.value).splitlines() if ".py:" not in line), """\
+TrainingFault on ranks 0, 1: at step 2, the learning rate differs between ranks.
+
+  rank 0: 0.001
+  rank 1: 0.01
+
+
+A scheduler was stepped or loaded on only some ranks, or follows a value that differs by rank.
+If this is meant, pass audit_skip="equal-settings" or --audit-skip."""
     )
 
 

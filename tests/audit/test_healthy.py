@@ -151,24 +151,13 @@ def a_model_for_each_rank():
     train(network(seed=dist.get_rank()), batches=ROWS.chunk(4))
 
 
-HEALTHY = dict.fromkeys(
-    [
-        batch_norm_and_dropout_over_epochs,
-        accumulation,
-        frozen_and_unused_layers,
-        steps_that_a_scaler_skips,
-        an_optimizer_for_each_layer,
-        a_generator_and_a_critic,
-        zero,
-        reduced_by_hand_with_an_average_of_the_weights,
-        a_pipeline,
-        uneven_inputs_under_join,
-        compiled,
-        a_closure,
-        a_model_for_each_rank,
-    ],
-    {},
-) | {
+HEALTHY = [
+    batch_norm_and_dropout_over_epochs, accumulation, frozen_and_unused_layers, steps_that_a_scaler_skips,
+    an_optimizer_for_each_layer, a_generator_and_a_critic, zero, reduced_by_hand_with_an_average_of_the_weights,
+    a_pipeline, tensor_parallel_with_fsdp, hsdp_in_bf16_with_recomputation, fsdp1_flattened,
+    uneven_inputs_under_join, compiled, a_closure, a_model_for_each_rank,
+]
+NEEDS = {
     tensor_parallel_with_fsdp: {"world_size": 4},
     hsdp_in_bf16_with_recomputation: {"world_size": 4},
     fsdp1_flattened: {"backend": "emulated"},
@@ -177,7 +166,7 @@ HEALTHY = dict.fromkeys(
 
 @pytest.mark.parametrize("program", HEALTHY, ids=lambda program: program.__name__)
 def test_the_audit_is_silent_on(program, capfd):
-    harness.run(program, **{"world_size": 2, "audit": True} | HEALTHY[program])
+    harness.run(program, **{"world_size": 2, "audit": True} | NEEDS.get(program, {}))
     assert "no fault in" in capfd.readouterr().err
 
 

@@ -1,5 +1,6 @@
 """The faults behind the reported one: each shows on stock Composer, and one part of the patch cures it."""
 
+import contextlib
 import shutil
 import tempfile
 from dataclasses import replace
@@ -16,7 +17,7 @@ from harness import plan_mesh
 from harness.checks import toy
 from harness.checks.checkpoints import check_resumes, saved_run
 from harness.checks.damage import check_damaged_file
-from harness.checks.drive import DrivenRun, launch
+from harness.checks.drive import DrivenRun, build, launch
 from harness.checks.mesh import check_mesh
 from harness.checks.training import check_training, check_warm_groups
 from harness.plan import REPLICATE
@@ -147,6 +148,21 @@ def test_leaving_one_part_out_brings_back(subject, fault):
     assert FAULTS[fault].shown_by(caught.value), caught.value
 
 
+@pytest.mark.subjects("composer", "composer-patched")
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"seed": None}, "replicas of the weight"), ({"root_parameter": True}, "replicas of the gradient of gain")],
+)
+def test_the_audit_alone_tells_stock_from_patched(subject, changes, words):
+    def fit():
+        model, rank = build(workload := toy.workload(HSDP, **changes)), dist.get_rank()
+        trainer = past_earlier_faults(subject).trainer(HSDP, model, optimizers=toy.adamw(model))
+        trainer.fit(train_dataloader=[batch.chunk(4)[rank] for batch in workload.batches], duration="3ba")
+
+    with contextlib.nullcontext() if subject.patched else pytest.raises(harness.TrainingFault, match=words):
+        harness.run(fit, world_size=4, audit=True, preload=subject.preload)
+
+
 def real_on_rank0_only(heads=3):
     with torch.device("cpu" if dist.get_rank() == 0 else "meta"):
         return toy.Toy(heads, root_parameter=True)
@@ -180,4 +196,4 @@ class TestThePatch:
         records = launch(subject, HSDP, lambda: DrivenRun(subject, HSDP, workload).captured)
         for record in records:
             for key, piece in record.start.tensors.items():
-                assert piece.same_bits(records[0].built[key].values[piece.slices]), key
+                assert piece.same_bits(piece.within(records[0].built[key].values)), key

@@ -80,6 +80,19 @@ def test_compile_runs_eagerly_and_says_so_once(ranks):
     assert len(warned) == 1
 
 
+@pytest.mark.filterwarnings("ignore:torch.compile traces")
+def test_a_compiled_model_trains_under_ddp_and_autocast(ranks):
+    def gradient(wrap):
+        torch.manual_seed(0)
+        model = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0, device=harness.device())
+        with torch.autocast("cuda", torch.bfloat16):
+            torch.nn.parallel.DistributedDataParallel(wrap(model))(torch.randn(3, 2, 8).cuda()).square().sum().backward()
+        return model.linear1.bias.grad.tolist()
+
+    for compiled, plain in ranks.run(lambda: (gradient(torch.compile), gradient(lambda model: model)), backend="emulated"):
+        assert compiled == plain
+
+
 def test_a_run_on_gloo_that_wants_cuda_is_pointed_to_emulated_gpus(ranks):
     for program in ones_on_cuda, lambda: dist.init_process_group("nccl"):
         with pytest.raises(Exception) as caught:

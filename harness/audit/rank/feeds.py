@@ -115,8 +115,8 @@ class Feeds:
 
     def _await_backward(self, call: Call, result: Any) -> None:
         # A view's own node is dropped if the view is then changed in place.
-        bases = [tensor if tensor._base is None else tensor._base for tensor in tensors_in(result)]
-        nodes = [tensor.grad_fn for tensor in bases if tensor.grad_fn]
+        results = [each for tensor in tensors_in(result) for each in (tensor, tensor._base)]
+        nodes = [tensor.grad_fn for tensor in results if tensor is not None and tensor.grad_fn]
         self.has_kinks = self.has_kinks or (self._for_record and _has_kinks(nodes))
         for node in nodes:
             node.register_prehook(lambda _: self._count(call))

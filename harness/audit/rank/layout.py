@@ -28,7 +28,7 @@ class Part(NamedTuple):
     copy_of: int | None = None  # a lower rank, whose piece data parallelism keeps equal to this one
     private: bool = False
     adopted: bool = False  # its peers are only those of the parameters around it
-    unreduced: bool = False  # FSDP is keeping back some of its gradient
+    unreduced: bool = False  # FSDP2 is keeping back some of its gradient
     flat: tuple[tuple[int, ...], int, int, int] | None = None  # shape, offset in holder, start, stop
 
     @property
@@ -151,14 +151,13 @@ def _fsdp1_parts(unit: Any, path: str) -> Iterator[Part]:
     sharded = unit._handle.uses_sharded_strategy
     across = getattr(unit, "_inter_node_pg", None) if sharded else unit.process_group
     copy_of = _lower(dist.get_process_group_ranks(across)) if across else None
-    unreduced = sharded and flat.grad is not None and flat.grad.numel() > flat._sharded_size.numel()
     for index, (name, shape, share) in enumerate(
         zip(flat._fqns, flat._shapes, flat._shard_param_infos, strict=True)
     ):
         start = share.intra_param_start_idx or 0
         holder, offset = (flat._params[index], 0) if flat._params else (flat, share.offset_in_shard or 0)
         span = tuple(shape), offset, start, start + (share.numel_in_shard or 0)
-        yield Part(path + plain_name(name), holder, peers, copy_of, unreduced=unreduced, flat=span)
+        yield Part(path + plain_name(name), holder, peers, copy_of, flat=span)
 
 
 def _fsdp2_groups(unit: Any) -> list[Any]:

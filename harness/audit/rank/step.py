@@ -77,8 +77,8 @@ class Step:
             yield Fault(
                 "reduced-gradients",
                 f"FSDP has not reduced all of the gradient of {_some(kept)}",
-                "The last backward pass before the step ran under no_sync, set_requires_gradient_sync(False) "
-                "or set_requires_all_reduce(False). It is the last microbatch that must sync.",
+                "The last backward pass before the step ran under set_requires_gradient_sync(False) or "
+                "set_requires_all_reduce(False). It is the last microbatch that must sync.",
             )
 
 
