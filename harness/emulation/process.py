@@ -26,7 +26,7 @@ def install() -> None:
     nccl.install()
     unsupported.install()
     configure(USUAL_COUNT, runtime.listener)
-    if torch.accelerator.device_count() != USUAL_COUNT or torch._C._get_accelerator().type != "cuda":
+    if torch._C._get_accelerator().type != "cuda":
         raise RuntimeError(f"torch {torch.__version__} did not take the emulated GPUs.")
 
 

@@ -22,6 +22,7 @@ def _expect(what: str, holds: object) -> None:
 def main() -> None:
     process.install()
     process.configure(2, races := _Races())
+    _expect("torch.accelerator counts the GPUs", torch.accelerator.device_count() == 2)
     weight = torch.arange(4.0, device="cuda:1", requires_grad=True)
     weight.square().sum().backward()
     _expect("autograd works", weight.grad is not None and weight.grad.tolist() == [0, 2, 4, 6])
