@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from harness.launch.api import run
     from harness.mesh import build_mesh, device, warm_up
     from harness.plan import MeshPlan, PlanError, load_plan, plan_mesh
+    from harness.stalls.attach import attach
 
 __version__ = "0.1.0"
 
@@ -44,6 +45,7 @@ __all__ = [
     "assert_checkpoint_round_trips",
     "assert_same_training",
     "assert_trains_like_one_process",
+    "attach",
     "build_mesh",
     "device",
     "expect_warm_groups",
@@ -73,6 +75,7 @@ _HOMES = {
     "harness.mesh": ("build_mesh", "device", "warm_up"),
     "harness.intercept.warm": ("expect_warm_groups",),
     "harness.plan": ("MeshPlan", "PlanError", "load_plan", "plan_mesh"),
+    "harness.stalls.attach": ("attach",),
 }
 
 

@@ -1,5 +1,6 @@
 """The words for a call that the tap and the judge share."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 Terms = tuple[tuple[str, Any], ...]  # what every member must agree on, by name
@@ -16,3 +17,10 @@ def group_label(description: str | None) -> str:
     return (
         "world" if description in ("default_pg", "mesh_default") else str(description).removeprefix("mesh_")
     )
+
+
+def compact(members: Iterable[int]) -> Sequence[int]:
+    """A mesh's groups are evenly spaced, and a range takes no longer to hash or search when it is long."""
+    ordered = sorted(members)
+    even = range(ordered[0], ordered[-1] + 1, ordered[1] - ordered[0] or 1 if len(ordered) > 1 else 1)
+    return even if len(even) == len(ordered) and list(even) == ordered else tuple(ordered)

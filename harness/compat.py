@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,8 @@ _asked = threading.local()
 EAGER_GROUPS_SERVE_PAIRS = bool(torch.__version__ >= "2.8")
 
 GLOO_GATHERS_ANY_ORDER = bool(torch.__version__ >= "2.8")
+
+_RECORDS_BY_DEFAULT = bool(torch.__version__ >= "2.9")
 
 # The dispatch keys that a BackendSelect kernel hands a call on to.
 BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -123,6 +126,17 @@ def flight_recorder_dump() -> dict[str, Any] | None:
     """NCCL's own record of this rank's recent calls, if this torch has NCCL."""
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace_json", None)
     return json.loads(dump()) if dump else None
+
+
+def flight_recorders() -> dict[str, Callable[[bool, bool, bool], bytes]]:
+    """By backend, what dumps each Flight Recorder that is on. On torch 2.7, gloo has none."""
+    c10d = torch._C._distributed_c10d
+    size = os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
+    if hasattr(c10d, "_dump_fr_trace"):
+        size = os.environ.get("TORCH_FR_BUFFER_SIZE", size)
+    names = {"nccl": "_dump_nccl_trace", "gloo": "_dump_fr_trace"}
+    is_on = int(size) > 0 if size else _RECORDS_BY_DEFAULT
+    return {backend: getattr(c10d, name) for backend, name in names.items() if is_on and hasattr(c10d, name)}
 
 
 def join_fake_world(rank: int, world_size: int) -> None:

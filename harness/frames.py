@@ -3,9 +3,11 @@
 import functools
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import threading
+from collections.abc import Sequence
 from enum import Enum, auto
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,7 +22,8 @@ _START_OF_A_RANK = str(_HARNESS / "launch" / "local" / "child.py")
 _STDLIB = Path(sysconfig.get_path("stdlib"))
 _TORCH = find_spec("torch")  # which may be a source checkout, outside site-packages
 _PROGRAMS = ("checks", "subjects", "composer", "mesh.py")  # our parts that run as a user's code does
-_PLUMBING = {"_pytest", "pytest", "pluggy", "hypothesis", "xdist", "execnet"}
+_PLUMBING = {"_pytest", "pytest", "pluggy", "hypothesis", "xdist", "execnet", "torch"}
+_ANY_STDLIB = re.compile(r"/lib(64)?/python3\.\d+/")  # a dump may come from another machine
 
 
 class Origin(Enum):
@@ -40,7 +43,7 @@ def origin(file: str) -> Origin:
     for folder, package in zip(path.parts, path.parts[1:], strict=False):
         if folder in ("site-packages", "dist-packages"):
             return Origin.PLUMBING if package in _PLUMBING else Origin.LIBRARY
-    if path.is_relative_to(_STDLIB) or file.startswith("<frozen"):
+    if path.is_relative_to(_STDLIB) or file.startswith("<frozen") or _ANY_STDLIB.search(file):
         return Origin.STDLIB
     return Origin.PLUMBING if path.parts[-2:] == ("bin", "pytest") else Origin.USER
 
@@ -51,6 +54,14 @@ def site_of(innermost: FrameType | None, lender: FrameType | None = None) -> Sit
         if found := _frames_from(innermost, wanted) + _frames_from(lender, wanted):
             return found
     return _frames_from(innermost)
+
+
+def users_frames(frames: Sequence[Frame]) -> Site:
+    """`site_of`, for a stack that was written down."""
+    for wanted in Origin.USER, Origin.LIBRARY:
+        if found := [frame for frame in frames if origin(frame[0]) is wanted]:
+            return tuple(found[:_MOST_FRAMES])
+    return tuple(frames[:_MOST_FRAMES])
 
 
 def caller_of_backward() -> FrameType | None:

@@ -5,14 +5,18 @@ from itertools import groupby
 from typing import TypeVar
 
 _Value = TypeVar("_Value")
+_MOST_SPANS = 8
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """`0-3, 5, 6` for 0, 1, 2, 3, 5 and 6."""
+    """`0-3, 5, 6` for 0, 1, 2, 3, 5 and 6. A long list loses its middle."""
+    ordered = sorted(numbers)
     parts: list[str] = []
-    for _, pairs in groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0]):
+    for _, pairs in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
+    if len(parts) > _MOST_SPANS:
+        return f"{', '.join(parts[:3])} ... {parts[-1]} ({len(ordered)} in all)"
     return ", ".join(parts)
 
 

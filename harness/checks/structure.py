@@ -39,7 +39,7 @@ def planned_group(plan: MeshPlan, axis: str, rank: int) -> list[int]:
 
 
 def show_group(ranks: list[int]) -> str:
-    if ranks != sorted(ranks) or len(text := spans(ranks)) > 60:
+    if ranks != sorted(ranks) or "..." in (text := spans(ranks)):
         return brief(ranks)
     return f"[{text}]"
 

@@ -15,16 +15,11 @@ import cloudpickle
 from tblib import Traceback, pickling_support
 
 from harness import clock
+from harness.backends.knock_on import is_knock_on
 from harness.launch.messages import Excuse, Failed
 
 _EXCUSES = {"Skipped": Excuse.SKIPPED, "SkipTest": Excuse.SKIPPED, "XFailed": Excuse.XFAILED}
 _MOST_FRAMES = 100  # of a RecursionError's thousand
-# These are torch's and gloo's errors, which differ only in their words.
-_FROM_A_BACKEND = re.compile(r"gloo|Gloo|Dist\w{1,20}Error|NCCL|nccl")
-_BROKEN_CONNECTION = re.compile(
-    r"Connection (closed|reset|refused|was likely closed)|Broken pipe|[Ss]ocket.{0,80} closed"
-    r"|remote process exited|[Ff]ailed to recv|(Read|writev|recv) error|communicator was aborted"
-)
 _NO_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver version|NCCL built in"
     r"|supported with GPUs|attribute '_cuda_|non-CPU accelerator|accelerator device|No available accelerator"
@@ -110,18 +105,6 @@ def summarise(error: BaseException) -> str:
         line for line in "".join(traceback.format_exception_only(error)).splitlines() if line[:1].strip()
     ]
     return lines[0][:300]
-
-
-def is_knock_on(error: BaseException) -> bool:
-    """Whether this is what torch raises when a peer has gone."""
-    seen: list[BaseException] = []
-    cause: BaseException | None = error
-    while cause is not None and cause not in seen:
-        seen.append(cause)
-        cause = cause.__cause__ or cause.__context__
-    # An error raised before the connection broke, with a collective in its `finally`, is the cause.
-    words = "".join(traceback.format_exception_only(seen[-1]))
-    return bool(_FROM_A_BACKEND.search(words) and _BROKEN_CONNECTION.search(words))
 
 
 def wants_gpu(error: BaseException) -> bool:

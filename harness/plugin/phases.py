@@ -8,6 +8,7 @@ import pytest
 from _pytest._code.code import ReprEntryNative, ReprExceptionInfo, ReprFileLocation, ReprTraceback
 
 from harness import clock
+from harness.backends.knock_on import is_knock_on
 from harness.errors import RunError
 from harness.launch import pickling
 from harness.launch.messages import Died, Excuse, Failed
@@ -38,7 +39,7 @@ def failure_in(
     # Only the failing lines decide what counts as identical: the full text has addresses and tmp paths.
     crash = getattr(report.longrepr, "reprcrash", None)
     identity = f"{report.when} {crash or report.longreprtext}"
-    knock_on = error is not None and pickling.is_knock_on(error)
+    knock_on = error is not None and is_knock_on(error)
     wants_gpu = error is not None and pickling.wants_gpu(error)
     return Failed(
         clock.now(),

@@ -1,5 +1,6 @@
 """What ranks tell the watch. Plain data, so that verdicts can be pure functions of it."""
 
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Call(NamedTuple):
     number: int  # counts this rank's calls, from 1
     lane: str
     position: int  # counts this rank's calls in the lane, from 1
-    members: tuple[int, ...]
+    members: Sequence[int]
     op: str
     group: str = "world"
     terms: Terms = ()
@@ -69,6 +70,7 @@ class Doing(Enum):
     JOINS = auto()  # a thread that waits, is blocked or joins
     PARKED = auto()  # a helper on a lock or queue: another thread could wake it, and it may then make a call
     TICKS = auto()  # makes no calls, but runs unprompted, and so could wake a parked thread
+    UNSEEN = auto()  # a dump shows no threads; it is taken to wait for its unfinished calls
     IDLE = auto()  # makes no calls and wakes nobody
 
 

@@ -1,11 +1,14 @@
 """The words of the watch's reports."""
 
+from functools import lru_cache
+
 from harness.calls import POINT_TO_POINT, ROW_MAJOR
 from harness.frames import place, show_site
 from harness.watch.judge.ledger import Ledger, Meeting, differences
 from harness.watch.judge.verdict import Absences, States, Waits, pending
 from harness.watch.records import MAKE_GROUP, Call, Doing, RankState, ThreadState
-from harness.wording import fold, name_ranks, rank_table, spans
+from harness.watch.screen import short_table, sides_of
+from harness.wording import name_ranks, spans
 
 _MOST_CALLS = 4  # shown for one rank
 
@@ -14,18 +17,22 @@ def deadlock(ledger: Ledger, states: States, stuck: Waits, world_size: int) -> s
     wait = "waits" if len(stuck) == 1 else "wait"
     headline = f"Deadlock: {len(stuck)} of {world_size} ranks {wait} for a call that cannot come."
     return _paragraphs(
-        headline, picture(ledger, states, world_size), _parting(ledger, stuck), _race(ledger, stuck)
+        headline, picture(ledger, states, world_size), _parting(ledger, stuck, states), _race(ledger, stuck)
     )
 
 
 def abandoned(ledger: Ledger, states: States, stuck: Waits, world_size: int) -> str:
     headline = f"Deadlock: every rank returned, but {name_ranks(stuck)} started work that can never finish."
-    return _paragraphs(headline, picture(ledger, states, world_size), _parting(ledger, stuck))
+    return _paragraphs(headline, picture(ledger, states, world_size), _parting(ledger, stuck, states))
 
 
 def mismatch(ledger: Ledger, meeting: Meeting, states: States) -> str:
     first = next(iter(meeting.values()))
-    names = dict.fromkeys(name for call in meeting.values() for name in differences(call, meeting))
+    kinds = {
+        call.rank: call
+        for call in {(call.terms, call.splits and call.rank): call for call in meeting.values()}.values()
+    }
+    names = dict.fromkeys(name for call in kinds.values() for name in differences(call, kinds))
     what = " and ".join(name if name.endswith("s") else f"{name}s" for name in names)
     if first.op == MAKE_GROUP:
         headline = (
@@ -39,13 +46,20 @@ def mismatch(ledger: Ledger, meeting: Meeting, states: States) -> str:
     }
     rows |= {rank: ["not there yet"] for rank in first.members if rank not in meeting}
     cure = "The backend takes memory as it lies. Call .contiguous() first." * ("memory order" in names)
-    return _paragraphs(headline, rank_table(rows), cure, _drift(ledger, first))
+    return _paragraphs(headline, short_table(rows), cure, _drift(ledger, first))
+
+
+def stall(headline: str, ledger: Ledger, states: States, world_size: int) -> str:
+    """For waits that are not proved endless."""
+    waits = {rank: calls for rank, calls in pending(ledger, states).items() if calls}
+    parting = _parting(ledger, waits, states) if ledger.open else ""
+    return _paragraphs(headline, picture(ledger, states, world_size), parting)
 
 
 def picture(ledger: Ledger, states: States, world_size: int) -> str:
     """Where every rank is."""
     waits, absences = pending(ledger, states), Absences(ledger, states)
-    return rank_table(
+    return short_table(
         {
             rank: _whereabouts(ledger, absences, states[rank], waits[rank])
             if rank in states
@@ -59,8 +73,15 @@ def _paragraphs(*paragraphs: str) -> str:
     return "\n\n".join(filter(None, paragraphs))
 
 
+_spans = lru_cache(maxsize=1024)(spans)
+
+
 def _group(call: Call) -> str:
-    return f"{call.group} [{spans(call.members)}]"
+    return f"{call.group} [{_spans(call.members)}]"
+
+
+def _at(call: Call) -> str:
+    return f" at {place(call.site)}" if call.site else ""
 
 
 def _name(call: Call) -> str:
@@ -91,24 +112,25 @@ def _arguments(call: Call) -> str:
 
 
 def _awaited(absences: Absences, call: Call) -> str:
-    missing = absences.of(call)
-    if absences.is_held_up(call) or not missing:
+    if absences.is_held_up(call) or not (missing := absences.of(call)):
         return ", ".join(
             [_name(call), *_data(call), *["queued behind an earlier call"] * absences.is_held_up(call)]
         )
     anyone = "any of " if call.op == "recv" and not call.needs_all and len(missing) > 1 else ""
-    return ", ".join([_name(call), *_data(call), f"for {anyone}{name_ranks(missing)}"])
+    return ", ".join(
+        [_name(call), *_data(call), f"for {anyone}rank{'s' * (len(missing) > 1)} {_spans(missing)}"]
+    )
 
 
 def _last_call(ledger: Ledger, rank: int) -> str:
     call = ledger.latest.get(rank)
     if call is None or (call.op == MAKE_GROUP and call.group == "world"):
         return "before any call"
-    return f"after {_name(call)} at {place(call.site)}"
+    return f"after {_name(call)}{_at(call)}"
 
 
 def _silent(ledger: Ledger, rank: int) -> list[str]:
-    return [f"gave no answer; last heard of {_last_call(ledger, rank)}"]
+    return ["gave no answer" + f"; last heard of {_last_call(ledger, rank)}" * (rank in ledger.latest)]
 
 
 def _handling(state: RankState | None) -> list[str]:
@@ -122,7 +144,9 @@ def _whereabouts(ledger: Ledger, absences: Absences, state: RankState, calls: li
     lines = []
     if state.ended:
         lines.append(f"{state.ended} {_last_call(ledger, state.rank)}")
-    if not state.finished:
+    if main.doing is Doing.UNSEEN:
+        lines += [] if calls else [f"in no call, {_last_call(ledger, state.rank)}"]
+    elif not state.finished:
         lines += _thread(absences, main, unshown, "exiting" if state.ended else "")
     for thread in others:
         if thread.doing is not Doing.IDLE or (state.ended and not state.finished):
@@ -152,7 +176,7 @@ def _thread(absences: Absences, thread: ThreadState, unshown: dict[int, Call], p
     return lines
 
 
-def _parting(ledger: Ledger, stuck: Waits) -> str:
+def _parting(ledger: Ledger, stuck: Waits, states: States) -> str:
     """The first call that some member did not make, and what that member did instead."""
     lacking = [call for calls in stuck.values() for call in calls if call.slot in ledger.open]
     if not lacking:
@@ -160,37 +184,31 @@ def _parting(ledger: Ledger, stuck: Waits) -> str:
         return "Every call has been made, but each waits behind another on some rank's GPU." * is_queued
     first = min(lacking, key=lambda call: (call.number, call.rank))
     unmatched = ledger.unmatched()
-    did = {
-        rank: f"came to it at {place(call.site)}" for rank, call in sorted(ledger.open[first.slot].items())
-    }
+    did = {rank: f"came to it{_at(call)}" for rank, call in sorted(ledger.open[first.slot].items())}
     for rank in ledger.missing(first):
         instead = unmatched.get(rank)
-        did[rank] = f"went to {_name(instead[0])} at {place(instead[0].site)}" if instead else "never came"
-    sides = "; ".join(f"{name_ranks(ranks)} {what}" for ranks, what in fold(did))
-    return _paragraphs(f"The histories part at {_name(first)}: {sides}.", _drift(ledger, first))
+        absence = "never came" if rank in states else "may not have come"
+        did[rank] = f"went to {_name(instead[0])}{_at(instead[0])}" if instead else absence
+    return _paragraphs(f"The histories part at {_name(first)}: {sides_of(did)}.", _drift(ledger, first))
 
 
 def _drift(ledger: Ledger, call: Call) -> str:
     meeting = ledger.drift.get(call.lane)
     if not meeting:
         return ""
-    lines = {rank: place(meeting[rank].site) for rank in sorted(meeting)}
-    sides = "; ".join(f"{name_ranks(ranks)} at {where}" for ranks, where in fold(lines))
+    sides = sides_of({rank: f"at {place(meeting[rank].site)}" for rank in sorted(meeting)})
     return f"They have met from different lines since {_name(next(iter(meeting.values())))}: {sides}."
 
 
 def _race(ledger: Ledger, stuck: Waits) -> str:
     """A first use is a race only if its absent member is itself held up, not if it has left."""
-    racing = [
-        call
-        for calls in stuck.values()
-        for call in calls
-        if call.first_use and any(rank in stuck for rank in ledger.missing(call))
-    ]
+    firsts = {call.slot: call for calls in stuck.values() for call in calls if call.first_use}
+    racing = [call for call in firsts.values() if any(rank in stuck for rank in ledger.missing(call))]
     if not racing:
         return ""
+    groups = sorted({_group(call) for call in racing})[:_MOST_CALLS]
     lines = [
-        f"This is a first-use race on {' and '.join(sorted({_group(call) for call in racing}))}.",
+        f"This is a first-use race on {' and '.join(groups)}.",
         "A lazy group blocks its first caller until every member arrives, even with async_op=True.",
         "Call harness.warm_up(mesh) as soon as the mesh is made.",
         "If it still hangs after that, the order of the calls is itself at fault.",

@@ -158,7 +158,8 @@ def test_the_report():
     with pytest.raises(harness.TrainingFault) as fault:
         harness.run(scheduled_on_one_rank, world_size=2, audit=True, backend="gloo")
     assert_expected_inline(
-        "\n".join(line for line in str(fault.value).splitlines() if ".py:" not in line), """\
+        "\n".join(line for line in str(fault.value).splitlines() if ".py:" not in line),
+        """\
 TrainingFault on ranks 0, 1: at step 2, the learning rate differs between ranks.
 
   rank 0: 0.001
@@ -166,7 +167,7 @@ TrainingFault on ranks 0, 1: at step 2, the learning rate differs between ranks.
 
 
 A scheduler was stepped or loaded on only some ranks, or follows a value that differs by rank.
-If this is meant, pass audit_skip="equal-settings" or --audit-skip."""
+If this is meant, pass audit_skip="equal-settings" or --audit-skip.""",
     )
 
 

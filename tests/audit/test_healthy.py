@@ -152,10 +152,22 @@ def a_model_for_each_rank():
 
 
 HEALTHY = [
-    batch_norm_and_dropout_over_epochs, accumulation, frozen_and_unused_layers, steps_that_a_scaler_skips,
-    an_optimizer_for_each_layer, a_generator_and_a_critic, zero, reduced_by_hand_with_an_average_of_the_weights,
-    a_pipeline, tensor_parallel_with_fsdp, hsdp_in_bf16_with_recomputation, fsdp1_flattened,
-    uneven_inputs_under_join, compiled, a_closure, a_model_for_each_rank,
+    batch_norm_and_dropout_over_epochs,
+    accumulation,
+    frozen_and_unused_layers,
+    steps_that_a_scaler_skips,
+    an_optimizer_for_each_layer,
+    a_generator_and_a_critic,
+    zero,
+    reduced_by_hand_with_an_average_of_the_weights,
+    a_pipeline,
+    tensor_parallel_with_fsdp,
+    hsdp_in_bf16_with_recomputation,
+    fsdp1_flattened,
+    uneven_inputs_under_join,
+    compiled,
+    a_closure,
+    a_model_for_each_rank,
 ]
 NEEDS = {
     tensor_parallel_with_fsdp: {"world_size": 4},

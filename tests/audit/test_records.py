@@ -77,11 +77,12 @@ def test_a_loss_divided_twice(one, tmp_path, monkeypatch):
     result = diff("one", record("four", 4, scale=1 / 4))
     assert result.exit_code == 1
     assert_expected_inline(
-        "\n".join(line for line in result.output.splitlines() if "norm" not in line), """\
+        "\n".join(line for line in result.output.splitlines() if "norm" not in line),
+        """\
 four differs from one: at step 1 the gradients are a quarter as large.
 
 
-The number of ranks is 1 in one and 4 in four. Look for a loss or a gradient that is divided by it once too often."""
+The number of ranks is 1 in one and 4 in four. Look for a loss or a gradient that is divided by it once too often.""",
     )
     answer = json.loads(diff("one", "four", "--json").output)
     assert (answer["status"], answer["difference"]["step"]) == ("different", 1)

@@ -151,7 +151,10 @@ def test_leaving_one_part_out_brings_back(subject, fault):
 @pytest.mark.subjects("composer", "composer-patched")
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [({"seed": None}, "replicas of the weight"), ({"root_parameter": True}, "replicas of the gradient of gain")],
+    [
+        ({"seed": None}, "replicas of the weight"),
+        ({"root_parameter": True}, "replicas of the gradient of gain"),
+    ],
 )
 def test_the_audit_alone_tells_stock_from_patched(subject, changes, words):
     def fit():

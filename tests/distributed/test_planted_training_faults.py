@@ -1,6 +1,5 @@
 """The public training check catches each planted fault, and says where to look."""
 
-
 import pytest
 import torch
 import torch.distributed as dist

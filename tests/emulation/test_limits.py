@@ -86,10 +86,14 @@ def test_a_compiled_model_trains_under_ddp_and_autocast(ranks):
         torch.manual_seed(0)
         model = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0, device=harness.device())
         with torch.autocast("cuda", torch.bfloat16):
-            torch.nn.parallel.DistributedDataParallel(wrap(model))(torch.randn(3, 2, 8).cuda()).square().sum().backward()
+            torch.nn.parallel.DistributedDataParallel(wrap(model))(
+                torch.randn(3, 2, 8).cuda()
+            ).square().sum().backward()
         return model.linear1.bias.grad.tolist()
 
-    for compiled, plain in ranks.run(lambda: (gradient(torch.compile), gradient(lambda model: model)), backend="emulated"):
+    for compiled, plain in ranks.run(
+        lambda: (gradient(torch.compile), gradient(lambda model: model)), backend="emulated"
+    ):
         assert compiled == plain
 
 

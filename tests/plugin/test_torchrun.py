@@ -1,64 +1,14 @@
 """The suite in place under two torchrun agents on loopback, each standing for a node."""
 
-import contextlib
-import os
-import socket
 import subprocess
-import sys
 import xml.etree.ElementTree as ElementTree
 
-import psutil
 import pytest
 
+from tests.support.agents import Job, kill_tree
 from tests.support.programs import wait_until
 
 HEAD = "import os, pathlib, time, pytest, torch, torch.distributed as dist, harness\n"
-
-
-def kill_tree(agent):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for process in [*psutil.Process(agent.pid).children(recursive=True), agent]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-
-
-class Job:
-    def __init__(self, folder, ranks_a_node, arguments):
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self.logs = [folder / f"node{node}.log" for node in (0, 1)]
-        self.agents = []
-        for node, log in enumerate(self.logs):
-            launch = f"--nnodes=2 --node-rank={node} --nproc-per-node={ranks_a_node} --master-addr=127.0.0.1 --master-port={port}"
-            command = [
-                sys.executable,
-                "-m",
-                "torch.distributed.run",
-                *launch.split(),
-                "-m",
-                "pytest",
-                "--ranks-backend=gloo",
-            ]
-            with log.open("w") as file:
-                self.agents.append(
-                    subprocess.Popen(
-                        [*command, *arguments],
-                        cwd=folder,
-                        env=os.environ
-                        | {
-                            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-                            "COLUMNS": "200",
-                        },
-                        stdout=file,
-                        stderr=file,
-                    )
-                )
-
-    def finish(self):
-        statuses = [agent.wait(timeout=150) for agent in self.agents]
-        self.output = "\n".join(log.read_text() for log in self.logs)
-        print(self.output)
-        return statuses
 
 
 @pytest.fixture
@@ -67,13 +17,12 @@ def start(tmp_path):
 
     def start(source, *arguments, ranks_a_node=1):
         (tmp_path / "test_it.py").write_text(HEAD + source)
-        jobs.append(Job(tmp_path, ranks_a_node, arguments))
+        jobs.append(Job(tmp_path, [ranks_a_node] * 2, "-m", "pytest", "--ranks-backend=gloo", *arguments))
         return jobs[-1]
 
     yield start
-    for agent in (agent for job in jobs for agent in job.agents if agent.poll() is None):
-        kill_tree(agent)
-        agent.wait()
+    for job in jobs:
+        job.end()
 
 
 def test_every_node_fails_and_each_failure_is_reported_once(start, tmp_path):

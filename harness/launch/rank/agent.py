@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from harness import backends, clock
 from harness.audit.rank.observer import Observer
+from harness.backends.knock_on import is_knock_on
 from harness.intercept import chain, tap
 from harness.intercept.average import mend_old_gloo
 from harness.intercept.cpu_tensors import CpuTensors
@@ -85,7 +86,7 @@ class Agent:
             self._unhandled(failure.err_msg or "Exception ignored", failure.exc_value, False)
 
     def _unhandled(self, headline: str, error: BaseException, in_thread: bool) -> None:
-        if os.getpid() == self._pid and not self._finished and not pickling.is_knock_on(error):
+        if os.getpid() == self._pid and not self._finished and not is_knock_on(error):
             trace = "".join(traceback.format_exception(error))
             self._send(Unhandled(in_thread, f"{headline} on rank {self.rank}\n\n{trace}"))
 

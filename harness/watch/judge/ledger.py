@@ -23,17 +23,16 @@ class Ledger:
         # Two sets of ranks can each make a different group under one name, one set after the other.
         slot = call.slot
         meeting = self._groups_made.get(slot) or self.open.setdefault(slot, {})
-        alike = not call.splits  # the usual case, in which there is nothing more to find out
-        for other in meeting.values():
-            alike = alike and other.terms == call.terms and other.site == call.site
-        if not alike and self.mismatch is None and differences(call, meeting):
-            self.mismatch = meeting
+        # Until a mismatch, those that have terms all have the same, so one of them stands for all.
+        one = next((other for other in meeting.values() if other.terms), None) if call.terms else None
+        if self.mismatch is None and (call.splits or (one and one.terms != call.terms)):
+            self.mismatch = meeting if differences(call, meeting) else None
         meeting[call.rank] = call
         if len(meeting) >= len(call.members) and meeting is not self.mismatch:
             self.open.pop(slot, None)
             if call.op == MAKE_GROUP:
                 self._groups_made[slot] = meeting
-            elif alike or all(other.site[:1] == call.site[:1] for other in meeting.values()):
+            elif all(other.site[:1] == call.site[:1] for other in meeting.values()):
                 self.drift.pop(call.lane, None)
             elif call.terms[:1] == (("operation", call.op),):  # a send and its recv never share a line
                 self.drift.setdefault(call.lane, meeting)
@@ -42,7 +41,8 @@ class Ledger:
         return self.latest[rank].number if rank in self.latest else 0
 
     def missing(self, call: Call) -> list[int]:
-        return [rank for rank in call.members if rank not in self.open.get(call.slot, call.members)]
+        meeting = self.open.get(call.slot)
+        return [rank for rank in call.members if rank not in meeting] if meeting else []
 
     def unmatched(self) -> dict[int, list[Call]]:
         """Each rank's calls that some member has not joined, oldest first."""

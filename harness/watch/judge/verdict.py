@@ -1,8 +1,9 @@
 """Whether ranks are deadlocked, as pure functions of the ledger and of their states."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
+from harness.calls import compact
 from harness.watch.judge.ledger import Ledger
 from harness.watch.records import Call, Doing, RankState, Slot
 
@@ -26,7 +27,7 @@ class Absences:
     """Who keeps a call from running: members that have not made it, or have it queued behind another."""
 
     def __init__(self, ledger: Ledger, states: States) -> None:
-        self._ledger = ledger
+        self._ledger, self._absent = ledger, dict[Slot, Sequence[int]]()
         self._held_up: dict[Slot, set[int]] = defaultdict(set)
         for rank, state in states.items():
             for queued in state.queued:
@@ -36,12 +37,19 @@ class Absences:
     def is_held_up(self, call: Call) -> bool:
         return call.rank in self._held_up.get(call.slot, ())
 
-    def of(self, call: Call) -> list[int]:
-        return sorted({*self._ledger.missing(call), *self._held_up.get(call.slot, ())} - {call.rank})
+    def of(self, call: Call) -> Sequence[int]:
+        """For a call that is not held up on its own rank."""
+        if call.slot not in self._absent:
+            absent = {*self._ledger.missing(call), *self._held_up.get(call.slot, ())}
+            self._absent[call.slot] = compact(absent) if absent else ()
+        return self._absent[call.slot]
 
-    def may_finish(self, call: Call, held: Collection[int]) -> bool:
-        could_come = [rank not in held for rank in self.of(call)]
-        return not self.is_held_up(call) and (all if call.needs_all or not could_come else any)(could_come)
+    def may_finish(self, call: Call, held: Collection[int], known: dict[object, bool]) -> bool:
+        """`known` keeps the answers for this `held`."""
+        if (key := (call.slot, call.needs_all)) not in known:
+            could_come = [rank not in held for rank in self.of(call)]
+            known[key] = (all if call.needs_all or not could_come else any)(could_come)
+        return known[key] and not self.is_held_up(call)
 
 
 def deadlocked(ledger: Ledger, states: States, world_size: int) -> Waits:
@@ -56,10 +64,11 @@ def deadlocked(ledger: Ledger, states: States, world_size: int) -> Waits:
     while True:
         # A wait that we cannot see into may be for a transfer or a key that a free rank is still to give.
         released = {rank for rank in held if len(held) < world_size and _waits_unseen(states[rank])}
+        known: dict[object, bool] = {}
         released |= {
             rank
             for rank in held
-            if any(all(absences.may_finish(call, held) for call in batch) for batch in batches[rank])
+            if any(all(absences.may_finish(call, held, known) for call in batch) for batch in batches[rank])
         }
         if not released:
             break

@@ -44,7 +44,7 @@ class Examiner:
         self._main = threading.get_ident()
         self._main_task = threading.get_native_id()  # after a fork, the Thread object has the parent's
 
-    def state(self, ended: str | None, finished: bool) -> RankState:
+    def state(self, ended: str | None, finished: bool, spins: bool = False) -> RankState:
         recorder = self._recorder
         calls, syncs = recorder.calls if recorder else 0, device_waits.count
         entries = recorder.open.unfinished() if recorder else []
@@ -54,7 +54,7 @@ class Examiner:
         tasks = {ident: thread.native_id for ident, thread in threads.items()}
         tasks |= {self._main: self._main_task, **{ident: wait.task for ident, wait in waits.items()}}
         # NCCL spins while it waits, on threads of its own too.
-        spins = bool(queued) or any(wait.entry and wait.entry.pattern.queued for wait in waits.values())
+        spins |= bool(queued) or any(wait.entry and wait.entry.pattern.queued for wait in waits.values())
         busy = self._native.busy(set(tasks.values()), only_torchs=spins)
         frames = sys._current_frames()
         # With this frame in it, the dict is a cycle that holds the program's variables. On torch 2.7,
