@@ -22,6 +22,15 @@ VERSION_BOUND = [
     f"tests/distributed/test_{name}.py"
     for name in ("shims", "hangs", "mismatches", "no_false_alarm", "sync_fix")
 ]
+NEED_GPUS = [f"tests/distributed/{name}" for name in ("conformance", "test_nccl.py", "test_composer_cuda.py")]
+# These choose their own backend, or use none.
+ONCE = ("check_command", "interceptors", "manual_checks", "schedules", "shims", "simulate")
+NATIVE = ROOT / "harness" / "emulation" / "native"
+BUILD = "from harness.emulation import build; build.ensure(print)"
+COMPILER_FLAGS = (
+    "import sysconfig; from torch.utils.cpp_extension import include_paths; from harness.emulation import build; "
+    "print(*build.FLAGS, *('-isystem' + path for path in [*include_paths(), sysconfig.get_path('include')]), sep='\\n')"
+)
 PYTHON_TAG = "import sys; print(sys.implementation.cache_tag)"
 WHERE_CUDA_TORCH_IS = (
     "import torch, pathlib; torch.version.cuda and print(pathlib.Path(torch.__file__).parents[1])"
@@ -56,6 +65,11 @@ def install_with_composer(session: nox.Session) -> None:
     session.install("-e", ".[test,composer]")
 
 
+def build_emulation(session: nox.Session) -> None:
+    """As part of the installation, so that no test's deadline has to cover it."""
+    session.run_install("python", "-c", BUILD)
+
+
 def pytest(session: nox.Session, folders: str, *arguments: str) -> None:
     """Paths among the user's arguments take the place of `folders`."""
     session.run("python", "-m", "pytest", "-o", f"testpaths={folders}", *arguments, *session.posargs)
@@ -75,11 +89,12 @@ def everything(session: nox.Session) -> None:
         return subprocess.run([*command, *arguments]).returncode
 
     with ThreadPoolExecutor(1) as pool:
-        installs = pool.submit(beside, "--install-only", "-s", "tools", "composer")
+        later = "emulated", "tools", "oldest_pytest", "composer"
+        installs = pool.submit(beside, "--install-only", "-s", *later)
         quick = pool.submit(beside, "-s", "lint", "unit")
         statuses = [in_turn("-s", "distributed", "wheel")]
         installs.result()
-        statuses.append(in_turn("--no-install", "-s", "tools", "composer"))
+        statuses.append(in_turn("--no-install", "-s", *later))
     for job in installs.result(), quick.result():
         print(job.stdout)
         statuses.append(job.returncode)
@@ -89,12 +104,16 @@ def everything(session: nox.Session) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on all code; mypy and the import contracts on the source."""
-    install(session, "ruff==0.17.8", "mypy==2.5.0", "import-linter==2.18", "types-psutil", "types-PyYAML")
+    """ruff on all code; mypy and the import contracts on the source; format and warnings of the C++."""
+    checkers = "ruff==0.17.8", "mypy==2.5.0", "import-linter==2.18", "clang-format==23.1.5"
+    install(session, *checkers, "types-psutil", "types-PyYAML")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("lint-imports", "--no-cache")
+    session.run("clang-format", "--dry-run", "--Werror", *map(str, sorted(NATIVE.iterdir())))
+    strictly = "-fsyntax-only", "-Wall", "-Wextra", "-Werror", *ask(session, COMPILER_FLAGS).splitlines()
+    session.run(os.environ.get("CXX", "c++"), *strictly, str(NATIVE / "module.cpp"), external=True)
 
 
 @nox.session
@@ -119,20 +138,43 @@ def distributed(session: nox.Session) -> None:
     lend_torch(session, found)
     session.install("-e", ".[test]")
     shutil.rmtree(REPORTS, ignore_errors=True)
-    pytest(
-        session,
-        "tests/distributed",
-        "--ranks-strict-gpu",
-        f"--junitxml={REPORTS / 'junit.xml'}",
-        f"--ranks-reports={REPORTS}",
-    )
+    on_gpus = "--ranks-strict-gpu", f"--ranks-reports={REPORTS}"
+    if Path("/dev/nvidiactl").exists() or any(word.endswith("nccl") for word in session.posargs):
+        # Composer has a torch of its own, and so a session of its own.
+        session.notify(
+            "composer", [*on_gpus, f"--junitxml={REPORTS / 'composer.xml'}", "-mcomposer", *session.posargs]
+        )
+    pytest(session, "tests/distributed", *on_gpus, f"--junitxml={REPORTS / 'junit.xml'}")
+
+
+@nox.session
+def emulated(session: nox.Session) -> None:
+    """The regression suite on emulated GPUs, under the race detector, and the emulation's own tests."""
+    install(session)
+    build_emulation(session)
+    ignored = [f"--ignore=tests/distributed/test_{name}.py" for name in ONCE]
+    pytest(session, "tests/emulation tests/distributed", "--ranks-backend=emulated", *ignored)
 
 
 @nox.session
 def tools(session: nox.Session) -> None:
-    """The launcher, the plugin, torchrun, the commands and the manual's examples, end to end."""
+    """The launcher, the plugin, torchrun, the audit, attach and the manual's examples, end to end."""
     install(session, "pytest-xdist", "pytest-cov")
-    pytest(session, "tests", "--ignore=tests/unit", "--ignore=tests/bisect", "--ignore=tests/distributed")
+    pytest(
+        session,
+        "tests",
+        *(f"--ignore=tests/{name}" for name in ("unit", "bisect", "distributed", "emulation")),
+    )
+
+
+@nox.session
+def oldest_pytest(session: nox.Session) -> None:
+    """The plugin on pytest 7.4, which Composer pins."""
+    install(session, "pytest==7.4.4")
+    pytest(
+        session,
+        " ".join(f"tests/plugin/test_{name}.py" for name in ("drop_in", "hidden_failures", "settings")),
+    )
 
 
 @nox.session(reuse_venv=False)
@@ -145,9 +187,11 @@ def wheel(session: nox.Session) -> None:
     for example in "hsdp-2x4.yaml", "test_sum.py":
         shutil.copy(ROOT / "examples" / example, outside)
     session.chdir(outside)
-    session.run(
-        "python", "-c", "import importlib.resources as r; assert (r.files('harness') / 'py.typed').is_file()"
-    )
+    for file in ROOT / "harness" / "py.typed", *NATIVE.iterdir():
+        shipped = f"r.files('harness') / {str(file.relative_to(ROOT / 'harness'))!r}"
+        session.run(
+            "python", "-c", f"import importlib.resources as r; assert ({shipped}).is_file()", log=False
+        )
     session.run("python", "-c", "import importlib.util as u; assert u.find_spec('pytest') is None")
     session.run("mesh-harness", "check", "hsdp-2x4.yaml")
     session.install("pytest")
@@ -159,9 +203,19 @@ def wheel(session: nox.Session) -> None:
 def composer(session: nox.Session) -> None:
     """Real Composer on its own torch 2.7. A test that skips for want of Composer fails here."""
     install_with_composer(session)
+    build_emulation(session)
     pytest(session, "tests", "--require-composer", "-m", "composer or releases")
     if not session.posargs:
         pytest(session, " ".join(VERSION_BOUND))
+        pytest(session, " ".join(NEED_GPUS), "--require-composer", "--ranks-backend=emulated")
+
+
+@nox.session
+@nox.parametrize("torch", ["2.7.0", "2.8.0", "2.9.1", "2.10.0", "2.11.0", "2.12.1", "2.13.0", "2.14.1"])
+def versions(session: nox.Session, torch: str) -> None:
+    """The version-bound tests on each torch. It is not part of `everything`, as each is a 6 GB install."""
+    session.install("-e", ".[test]", f"torch=={torch}")
+    pytest(session, " ".join(VERSION_BOUND))
 
 
 @nox.session

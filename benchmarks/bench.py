@@ -14,6 +14,10 @@ from xml.etree import ElementTree
 import psutil
 import torch
 import torch.distributed as dist
+from audit import auditing
+from emulation import emulating
+from stalls import attaching, explaining
+from targets import meets
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -24,13 +28,6 @@ SUITE_SIZE = 50
 PAIRS = 51
 ROUNDS = 3  # of every suite in turn, so that the machine's drift falls on all
 SLOW_SAMPLE = 3  # tests of the peers that take seconds each; the rest is extrapolated unless --full
-
-
-def meets(name, value, limit, unit="", at_least=False):
-    met = value >= limit if at_least else value <= limit
-    target = f"{'>=' if at_least else '<='} {limit}{unit}"
-    print(f"{'met   ' if met else 'MISSED'} {name}: {value:.2f}{unit} (target {target})")
-    return met
 
 
 def seconds(function, *args, **settings):
@@ -185,7 +182,20 @@ def verdicts(full):
 
 
 def main():
-    parts = {part.__name__: part for part in (launching, preloading, scaling, watching, verdicts)}
+    parts = {
+        part.__name__: part
+        for part in (
+            launching,
+            preloading,
+            scaling,
+            watching,
+            verdicts,
+            emulating,
+            auditing,
+            attaching,
+            explaining,
+        )
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=parts)
     parser.add_argument("--full", action="store_true", help=f"run all {SUITE_SIZE} tests of the slow peers")

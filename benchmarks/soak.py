@@ -5,11 +5,15 @@ import contextlib
 import ctypes
 import gc
 import io
+import multiprocessing
 import os
+import queue
 import random
 import signal
 import sys
 import tempfile
+import threading
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -19,9 +23,68 @@ import torch.distributed as dist
 
 import harness
 
+
+def reduce():
+    dist.all_reduce(torch.ones(2, 2))
+
+
+def woken_through(make):
+    """A healthy rank, whose call waits for a thread that makes none."""
+    wait, wake = make()
+    threading.Timer(0.4, wake).start()
+    wait()
+    reduce()
+
+
+def a_queue():
+    return (inbox := queue.Queue()).get, lambda: inbox.put(None)
+
+
+def a_barrier():
+    return (barrier := threading.Barrier(2)).wait, barrier.wait
+
+
+def a_signal():
+    signal.signal(signal.SIGUSR1, lambda *_: event.set())
+    return (event := threading.Event()).wait, lambda: os.kill(os.getpid(), signal.SIGUSR1)
+
+
+def beside_a_monitor():
+    class Monitor(threading.Thread):
+        def run(self):
+            while psutil.virtual_memory():
+                time.sleep(0.05)
+
+    Monitor(daemon=True).start()
+
+
+def after_a_child_fails():
+    (child := multiprocessing.get_context("fork").Process(target=sys.exit, args=[3])).start()
+    child.join()
+    assert child.exitcode == 3
+    reduce()
+
+
+def late_thread():
+    reduce()
+    threading.Timer(0.1, os._exit, [5]).start()
+
+
 # What the culprit does in place of the others' all_reduce, the error, and how the report names it.
 FAULTS = {
-    "none": (lambda: dist.all_reduce(torch.ones(2)), None, ""),
+    "none": (reduce, None, ""),
+    "woken by a queue": (lambda: woken_through(a_queue), None, ""),
+    "woken by a barrier": (lambda: woken_through(a_barrier), None, ""),
+    "woken by a signal": (lambda: woken_through(a_signal), None, ""),
+    "a child's status": (after_a_child_fails, None, ""),
+    "late thread": (late_thread, harness.RankDied, "rank {rank} of {size} exited"),
+    "hang beside a monitor": (beside_a_monitor, harness.Deadlock, "for rank {rank}"),
+    "unset key": (
+        lambda: dist.distributed_c10d._get_default_store().get("k"),
+        harness.Deadlock,
+        "in the store",
+    ),
+    "memory order": (lambda: dist.all_reduce(torch.ones(2, 2).t()), harness.Mismatch, "memory order"),
     "exception": (lambda: 1 / 0, ZeroDivisionError, "Raised on rank {rank} of"),
     "segfault": (
         lambda: ctypes.string_at(0),
@@ -43,7 +106,7 @@ ALLOWED_GROWTH = {"processes": 0, "descriptors": 0, "temporary files": 0, "megab
 def program(act, culprit, calls_before):
     for _ in range(calls_before):
         dist.barrier()
-    act() if dist.get_rank() == culprit else dist.all_reduce(torch.ones(2))
+    act() if dist.get_rank() == culprit else reduce()
     return dist.get_rank()
 
 

@@ -1,7 +1,7 @@
 """Small phrases that reports share."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import TypeVar
 
 _Value = TypeVar("_Value")
@@ -9,13 +9,15 @@ _MOST_SPANS = 8
 
 
 def spans(numbers: Iterable[int]) -> str:
-    """`0-3, 5, 6` for 0, 1, 2, 3, 5 and 6. A long list loses its middle."""
+    """`0-3, 5, 6` for 0, 1, 2, 3, 5 and 6. A long list is `0-504 by 8`, or loses its middle."""
     ordered = sorted(numbers)
     parts: list[str] = []
     for _, pairs in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]
         parts += [f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run)
     if len(parts) > _MOST_SPANS:
+        if len({after - before for before, after in pairwise(ordered)}) == 1:
+            return f"{ordered[0]}-{ordered[-1]} by {ordered[1] - ordered[0]}"
         return f"{', '.join(parts[:3])} ... {parts[-1]} ({len(ordered)} in all)"
     return ", ".join(parts)
 

@@ -16,9 +16,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.10", sessions: unit distributed tools wheel }
+          - { python: "3.10", sessions: unit distributed tools oldest_pytest wheel }
           - { python: "3.11", sessions: lint composer }
-          - { python: "3.13", sessions: unit distributed tools wheel }
+          - { python: "3.13", sessions: unit distributed emulated tools wheel }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

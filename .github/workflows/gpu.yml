@@ -17,6 +17,7 @@ jobs:
     timeout-minutes: 120
     steps:
       - uses: actions/checkout@v4
+      # With NCCL this also installs Composer, and fails if its tests cannot run.
       - run: python3 run.py -s distributed -- --ranks-backend=nccl
       - uses: actions/upload-artifact@v4
         if: always()

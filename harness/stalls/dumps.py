@@ -40,7 +40,7 @@ def history_of(
         name, description = entry["process_group"]
         backend, _, title = entry["profiling_name"].partition(":")
         last, members = lasts[_numbers(entry)], groups.get(name)
-        key, position = lane_key(name, backend, members), entry["collective_seq_id"]
+        key, position = lane_key(name, backend, members), int(entry["collective_seq_id"])
         if entry.get("is_p2p"):
             # Messages are not numbered by pair, so only those in flight can be matched.
             if _end(last) is End.FINISHED or not members or not (message := _MESSAGE.match(title)):

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 
 from harness.wording import fold, name_ranks, rank_table
 
-_MOST_LINES, _MOST_LINES_OF_A_ROW, _MOST_SIDES = 32, 8, 4
-_RANKS_AND_COUNTS = re.compile(r"\[[^\]]*\]|ranks? [\d ,.()-]+(in all\))?|#\d+")
+_MOST_LINES, _MOST_ROWS, _MOST_LINES_OF_A_ROW, _MOST_SIDES = 40, 8, 10, 4
+_RANKS_AND_COUNTS = re.compile(r"\[[^\]]*\]|ranks? (\d|[ ,.()-]|by \d|in all)+|#\d+")
 
 
 def short_table(lines_by_rank: Mapping[int, list[str]]) -> str:
     """If it is too long, one row stands for all that differ only in their groups. The rarest are kept."""
     rows = fold(lines_by_rank, key=tuple)
-    if sum(len(lines) for _, lines in rows) <= _MOST_LINES or len(lines_by_rank) <= 2:
+    if len(rows) <= _MOST_ROWS and sum(len(lines) for _, lines in rows) <= _MOST_LINES:
         return rank_table(lines_by_rank)
     kinds = defaultdict(list)
     for row in rows:

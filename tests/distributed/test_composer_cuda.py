@@ -11,6 +11,7 @@ import harness
 from harness import plan_mesh
 from harness.checks import toy
 from harness.checks.checkpoints import check_resumes, saved_run
+from harness.checks.drive import build
 from harness.checks.training import check_training
 from harness.subjects import Settings
 
@@ -52,6 +53,7 @@ def test_a_users_own_trainer_starts_on_our_world(subject, ranks):
         from composer.models import ComposerClassifier
 
         subject.prepare()
+        build(toy.workload(HSDP))
         trainer = Trainer(model=ComposerClassifier(torch.nn.Linear(2, 2), num_classes=2))
         return type(trainer.state.device).__name__, os.environ["NVIDIA_TF32_OVERRIDE"]
 

@@ -210,3 +210,18 @@ def test_it_needs_no_harness_around_it(tmp_path, without):
         assert "Cannot use ReduceOp.AVG with Gloo" in done.stderr
     else:
         assert done.returncode == 0, done.stderr
+
+
+def test_the_command_patches_an_unchanged_script(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import sys\nfrom composer.utils import FSDP2Config\n"
+        "print(__name__, sys.argv[1:], FSDP2Config(data_parallel_replicate_degree=2).data_parallel_replicate_degree)"
+    )
+
+    def launch(*arguments):
+        command = [sys.executable, "-m", "harness.composer", *arguments]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+
+    assert launch("train.py", "-h", "x.yaml").stdout == "__main__ ['-h', 'x.yaml'] 2\n"
+    missing = launch("trian.py")
+    assert (missing.returncode, "There is no script 'trian.py'" in missing.stderr) == (2, True)

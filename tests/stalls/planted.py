@@ -1,4 +1,4 @@
-"""A job of three ranks with a planted hang: `planted.py HANG BACKEND`. Lines end in the hangs that name them."""
+"""Three ranks with a hang: `planted.py HANG BACKEND`. A line ends in the hangs whose reports name it."""
 
 import os
 import signal

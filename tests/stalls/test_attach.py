@@ -43,7 +43,8 @@ def test_a_healthy_job_sends_nothing_and_keeps_no_tensor(backend, recorder, monk
 
     monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", recorder)
     monkeypatch.setenv("TORCH_NCCL_TRACE_BUFFER_SIZE", recorder)
-    assert [answer[1:] for answer in (answers := unwatched(program, backend=backend))] == [(True, True)] * 2
+    answers = unwatched(program, backend=backend)
+    assert [answer[1:] for answer in answers] == [(True, True)] * 2
     assert backend == "emulated" or answers[0][0] == 0  # whose calls go through the store
     assert "mesh-harness" not in capfd.readouterr().err
 

@@ -49,15 +49,13 @@ def start(tmp_path):
 @pytest.mark.parametrize(
     ("hang", "backend"),
     [
-        (hang, backend)
+        pytest.param(hang, backend, marks=[pytest.mark.full_matrix] * ((hang, backend) not in USUAL))
         for hang in HANGS
         for backend in ("gloo", "emulated")
         if (hang, backend) != ("first_use", "gloo")
     ],
 )
-def test_it_is_explained(start, tmp_path, request, hang, backend):
-    if (hang, backend) not in USUAL and not request.config.getoption("--full-matrix"):
-        pytest.skip("needs --full-matrix")
+def test_it_is_explained(start, tmp_path, hang, backend):
     words, verdict = HANGS[hang]
     lines = enumerate(PLANTED.read_text().splitlines(), 1)
     places = [f"planted.py:{number}" for number, line in lines if hang in line.partition("  # ")[2].split()]
@@ -76,7 +74,7 @@ def test_it_is_explained(start, tmp_path, request, hang, backend):
         assert places[-1] in answer["report"]
 
 
-@pytest.mark.parametrize("backend", ["gloo", "emulated"])
+@pytest.mark.parametrize("backend", [pytest.param("gloo", marks=pytest.mark.full_matrix), "emulated"])
 def test_a_long_pause_is_no_deadlock_and_is_not_aborted(start, backend):
     job = start(PLANTED, "pause", backend)
     assert job.finish() == [0, 0]

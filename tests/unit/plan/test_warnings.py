@@ -87,16 +87,16 @@ def test_fsdp2(report, monkeypatch):
         warnings,
         """\
 fsdp_config: {device_mesh: [[0, 1], [2, 3]]}
-  Under FSDP2, Composer ignores device_mesh and builds a flat mesh of 4. Call harness.composer.patch() before making the Trainer.
+  Under FSDP2, Composer ignores device_mesh and builds a flat mesh of 4. Launch with `composer -m harness.composer train.py CONFIG`, or call harness.composer.patch() before making the Trainer.
 fsdp_config: {device_mesh: [[[0, 1], [2, 3]]]}
-  Under FSDP2, Composer ignores device_mesh and builds a flat mesh of 4. Call harness.composer.patch() before making the Trainer.
+  Under FSDP2, Composer ignores device_mesh and builds a flat mesh of 4. Launch with `composer -m harness.composer train.py CONFIG`, or call harness.composer.patch() before making the Trainer.
   The grid has a tensor axis, but Composer uses TP only if a TP block sets tensor_parallel_degree: 2.
 fsdp_config: {data_parallel_replicate_degree: 2}; tp_config: {tensor_parallel_degree: 2}
-  Under FSDP2, Composer ignores data_parallel_replicate_degree and builds shard 2 x tensor 2, with the ranks in order. Call harness.composer.patch() before making the Trainer.
-  Under FSDP2, TP fails in Composer: its optimizer keeps the parameters from before TP. harness.composer.patch() cures that.
+  Under FSDP2, Composer ignores data_parallel_replicate_degree and builds shard 2 x tensor 2, with the ranks in order. Launch with `composer -m harness.composer train.py CONFIG`, or call harness.composer.patch() before making the Trainer.
+  Under FSDP2, TP fails in Composer: its optimizer keeps the parameters from before TP. Launch with `composer -m harness.composer train.py CONFIG`, or call harness.composer.patch() before making the Trainer.
 fsdp_config: {data_parallel_shard_degree: 2}; tp_config: {tensor_parallel_degree: -1}
-  Under FSDP2, Composer takes the shard degree as -1, so it refuses a second -1. Call harness.composer.patch() before making the Trainer.
-  Under FSDP2, TP fails in Composer: its optimizer keeps the parameters from before TP. harness.composer.patch() cures that.
+  Under FSDP2, Composer takes the shard degree as -1, so it refuses a second -1. Launch with `composer -m harness.composer train.py CONFIG`, or call harness.composer.patch() before making the Trainer.
+  Under FSDP2, TP fails in Composer: its optimizer keeps the parameters from before TP. Launch with `composer -m harness.composer train.py CONFIG`, or call harness.composer.patch() before making the Trainer.
 fsdp_config: {sharding_strategy: HYBRID_SHARD, limit_all_gathers: true}
   HYBRID_SHARD has no data_parallel_replicate_degree to go with it, so this is full sharding.
   Under FSDP2, Composer ignores limit_all_gathers and sharding_strategy.

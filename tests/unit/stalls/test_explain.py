@@ -37,34 +37,24 @@ def pair(*entries):
 def test_a_large_job_fits_a_screen(tmp_path):
     result = explain(write(tmp_path, job(512, culprit=77).items()))
     assert result.exit_code == 1
-    assert_expected_inline(result.stdout, """\
+    assert_expected_inline(
+        result.stdout,
+        """\
 Hang: 511 of 512 ranks wait, and rank 77 never came.
 
-  ranks 0, 8, 16 ... 504 (63 in all)  unfinished: all_reduce #5 on replicate [0, 8, 16 ... 504 (64 in all)], float32[4], for rank 72
-                            /job/train.py:20 in step
-  ranks 1, 9, 17 ... 505 (63 in all)  unfinished: all_reduce #5 on replicate [1, 9, 17 ... 505 (64 in all)], float32[4], for rank 73
-                            /job/train.py:20 in step
-  ranks 2, 10, 18 ... 506 (63 in all)  unfinished: all_reduce #5 on replicate [2, 10, 18 ... 506 (64 in all)], float32[4], for rank 74
-                            /job/train.py:20 in step
-  ranks 3, 11, 19 ... 507 (63 in all)  unfinished: all_reduce #5 on replicate [3, 11, 19 ... 507 (64 in all)], float32[4], for rank 75
-                            /job/train.py:20 in step
-  ranks 4, 12, 20 ... 508 (63 in all)  unfinished: all_reduce #5 on replicate [4, 12, 20 ... 508 (64 in all)], float32[4], for rank 76
-                            /job/train.py:20 in step
-  ranks 5, 13, 21 ... 509 (63 in all)  unfinished: all_reduce #5 on replicate [5, 13, 21 ... 509 (64 in all)], float32[4], for rank 77
-                            /job/train.py:20 in step
-  ranks 6, 14, 22 ... 510 (63 in all)  unfinished: all_reduce #5 on replicate [6, 14, 22 ... 510 (64 in all)], float32[4], for rank 78
-                            /job/train.py:20 in step
-  ranks 7, 15, 23 ... 511 (63 in all)  unfinished: all_reduce #5 on replicate [7, 15, 23 ... 511 (64 in all)], float32[4], for rank 79
-                            /job/train.py:20 in step
+  rank 77                   in no call, after all_reduce #4 on world [0-511] at /job/train.py:30
   ranks 72-76, 78, 79       unfinished: all_gather #5 on shard [72-79], float32[4], for rank 77
                             /job/train.py:10 in step
-  rank 77                   in no call, after all_reduce #4 on world [0-511] at /job/train.py:30
+  ranks 0, 8, 16 ... 504 (63 in all)  unfinished: all_reduce #5 on replicate [0-504 by 8], float32[4], for rank 72
+                            /job/train.py:20 in step
+                            Likewise, in their own groups: ranks 1-7, 9-15, 17-23 ... 505-511 (441 in all)
 
 The histories part at all_gather #5 on shard [72-79]: ranks 72-76, 78, 79 came to it at /job/train.py:10; rank 77 never came.
 
 What the dumps cannot show:
   - They have no stack of a rank that is in no call. harness.attach() shows that.
-""")
+""",
+    )
 
 
 @pytest.mark.parametrize("suffix", ["", ".json", ".pkl"])
@@ -90,14 +80,17 @@ def test_a_mismatch_is_found_even_if_it_ended(tmp_path):
     dumps[5]["entries"][4] = entry(4, ("r5", "mesh_replicate"), 2, size=6, line=21)
     result = explain(write(tmp_path, dumps.items()))
     assert result.exit_code == 1
-    assert_expected_inline(result.stdout, """\
+    assert_expected_inline(
+        result.stdout,
+        """\
 Mismatch: ranks meet with different sizes at call #2 on replicate [5, 13].
 
   rank 5   all_reduce, float32[6]
            /job/train.py:21 in step
   rank 13  all_reduce, float32[4]
            /job/train.py:20 in step
-""")
+""",
+    )
 
 
 def test_a_skipped_call_is_traced_to_where_the_lines_part(tmp_path):
@@ -172,9 +165,8 @@ def test_wrong_folders_are_refused_by_cause(tmp_path):
     assert (result.exit_code, "are both dumps of rank 0" in result.output) == (2, True)
 
 
-ANYTHING = st.recursive(
-    st.none() | st.integers() | st.text(max_size=3), lambda inner: st.lists(inner, max_size=3)
-)
+SCALARS = st.none() | st.integers() | st.text(max_size=3)
+ANYTHING = SCALARS | st.lists(SCALARS | st.lists(SCALARS, max_size=2), max_size=2)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
