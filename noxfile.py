@@ -28,8 +28,9 @@ ONCE = ("check_command", "interceptors", "manual_checks", "schedules", "shims", 
 NATIVE = ROOT / "harness" / "emulation" / "native"
 BUILD = "from harness.emulation import build; build.ensure(print)"
 COMPILER_FLAGS = (
-    "import sysconfig; from torch.utils.cpp_extension import include_paths; from harness.emulation import build; "
-    "print(*build.FLAGS, *('-isystem' + path for path in [*include_paths(), sysconfig.get_path('include')]), sep='\\n')"
+    "import sysconfig, torch.utils.cpp_extension as torch, harness.emulation.build as build; "
+    "folders = *torch.include_paths(), sysconfig.get_path('include'); "
+    "print(*build.FLAGS, *('-isystem' + folder for folder in folders), sep='\\n')"
 )
 PYTHON_TAG = "import sys; print(sys.implementation.cache_tag)"
 WHERE_CUDA_TORCH_IS = (

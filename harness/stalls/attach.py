@@ -56,7 +56,7 @@ class _Monitor:
         self._progress: object = None
         self._moved_at = clock.monotonic()
         self._free_at = 0.0  # from when this rank may lead an inquiry
-        self._told: set[str] = set()
+        self._told, self._aborting = set[str](), False
         self._ending, self._explained = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"{OWN_THREAD} attach", daemon=True)
         self._thread.start()
@@ -65,8 +65,10 @@ class _Monitor:
 
     def _uncaught(self, kind: Any, error: BaseException, trace: Any) -> None:
         """gloo does not hang when a peer dies. Its calls fail, on ranks that are not to blame."""
-        self._next_hook(kind, error, trace)
-        if os.getpid() == self.pid and self._thread.is_alive() and is_knock_on(error):
+        is_ours = os.getpid() == self.pid and self._thread.is_alive() and is_knock_on(error)
+        if not (is_ours and self._aborting):
+            self._next_hook(kind, error, trace)
+        if is_ours:
             self._witness.error, self._free_at = error, min(self._free_at, clock.monotonic() + 3 * _PATIENCE)
             self._explained.wait(_LAST_WORDS)
 
@@ -125,6 +127,7 @@ class _Monitor:
         if "verdict" in notice:
             self._told.add(notice["verdict"])
             if self._token in notice["abort"]:
+                self._aborting = True
                 self._board.answer(self._rank, None)
                 self._exit(notice["leader"] == self._token)
             if self._witness.error:

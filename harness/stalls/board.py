@@ -93,8 +93,10 @@ class Board:
         """False if another rank has been quicker. Either way it is the next to be read."""
         if self.lost:
             raise ConnectionError(f"the job's store is lost: {self.lost}")
-        text = json.dumps(notice)
-        return bool(self._store.compare_set(f"notice/{self.next}", "", text) == text.encode())
+        key, text = f"notice/{self.next}", json.dumps(notice)
+        first = self._store.compare_set(key, "", text)
+        self._store.set(key, first)  # without libuv, only this wakes those who wait
+        return bool(first == text.encode())
 
     def answer(self, rank: int, answer: Any) -> None:
         self._store.set(f"answer/{self.next - 1}/{rank}", zlib.compress(json.dumps(answer).encode()))

@@ -49,6 +49,11 @@ def diagnose(histories: Mapping[int, History], world_size: int, seen: Mapping[in
         threads, busy, failed = seen[rank] if seen else (_UNSEEN, False, False)
         queued = tuple(frontier.queued.get(rank, ()))
         numbers = frozenset(each.call.number for each in queued)
+        made_at = {
+            each.call.site: each.call.number for each in queued if not each.call.queued or each.call.first_use
+        }
+        if threads[0].doing is Doing.BLOCKED:
+            threads = (threads[0]._replace(call=made_at.get(threads[0].site)), *threads[1:])
         # A rank whose record has dropped the very call may well have made it.
         busy = busy or failed or rank in frontier.forgetful
         states[rank] = RankState(rank, ledger.calls_made(rank), threads, numbers, busy=busy, queued=queued)

@@ -28,7 +28,7 @@ Entry = Mapping[str, Any]
 def history_of(
     dump: Mapping[str, Any], rank: int, known: Mapping[str, Sequence[int]] | None = None
 ) -> History:
-    """`known` has the members of groups by name. It raises whatever a malformed dump leads to."""
+    """`known` has the only groups that count, with their members. A malformed dump may raise anything."""
     groups = {name: _members(config["ranks"]) for name, config in dump["pg_config"].items()} | dict(
         known or {}
     )
@@ -38,6 +38,8 @@ def history_of(
     lasts = {_numbers(entry): entry for entry in entries}
     for entry in entries:
         name, description = entry["process_group"]
+        if known is not None and name not in known:
+            continue
         backend, _, title = entry["profiling_name"].partition(":")
         last, members = lasts[_numbers(entry)], groups.get(name)
         key, position = lane_key(name, backend, members), int(entry["collective_seq_id"])

@@ -53,7 +53,7 @@ def _notes(
 ) -> Iterator[str]:
     frontier = found.frontier
     if not has_calls:
-        yield "They hold no call. Run the job with TORCH_NCCL_TRACE_BUFFER_SIZE=2000."
+        yield "They hold no call. Set TORCH_FR_BUFFER_SIZE, or on torch 2.7 TORCH_NCCL_TRACE_BUFFER_SIZE."
     if missing:
         yield f"There is none for {name_ranks(missing)}. A rank that was killed, or is frozen, writes none."
     yield from (f"{why}." for why in list(dumps.unreadable.values())[:_MOST_FILES])

@@ -44,16 +44,13 @@ class Witness:
 
     def progress(self) -> object:
         """It changes whenever a call is made or ends."""
-        frame = sys._current_frames().get(self._thread)
-        place = frame and (id(frame), frame.f_lasti)
+        place = [(id(frame), frame.f_lasti) for frame in self._stack()[:1]]
         self._place, self._looks = place, self._looks + 1 if place == self._place else 0
         statuses = [pickle.loads(dump(False, False, False))["pg_status"] for dump in self._recorders.values()]
         return self.journal.count, statuses
 
     def is_loading(self) -> bool:
-        return any(
-            str(frame.f_globals.get("__name__")).startswith("torch.utils.data") for frame in self._stack()
-        )
+        return any(_module(frame).startswith("torch.utils.data") for frame in self._stack())
 
     def testify(self) -> tuple[History, Seen]:
         history, rank = History(), dist.get_rank()
@@ -83,11 +80,14 @@ class Witness:
 
     def _stack(self) -> list[FrameType]:
         frame = sys._current_frames().get(self._thread)
-        return [outer for outer, _ in traceback.walk_stack(frame)] if frame else []
+        stack = [outer for outer, _ in traceback.walk_stack(frame)] if frame else []
+        # The emulated NCCL stands for native code.
+        inside = [depth for depth, outer in enumerate(stack) if _module(outer) == "harness.emulation.nccl"]
+        return stack[max(inside, default=-1) + 1 :]
 
     def _waits(self, history: History, frame: FrameType, seen: ThreadState) -> bool:
         """No wait is tapped, so this is for a thread that has stayed inside one call of native code."""
-        if frame.f_globals is vars(_C10D) or frame.f_globals is vars(tap):
+        if _module(frame) in (_C10D.__name__, tap.__name__, "torch._ops"):
             return True
         if origin(frame.f_code.co_filename) is Origin.STDLIB or is_woken_from_outside(self._task):
             return False
@@ -99,8 +99,8 @@ class Witness:
         frames = [
             (each.filename, each.lineno or 0, each.name) for each in traceback.extract_tb(error.__traceback__)
         ]
-        words = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
-        return ThreadState("MainThread", Doing.BLOCKED, users_frames(frames[::-1]), handling=words[:200])
+        words = f"the {type(error).__name__} of a broken connection"
+        return ThreadState("MainThread", Doing.BLOCKED, users_frames(frames[::-1]), handling=words)
 
     def _add_unrecorded(self, history: History, stack: list[FrameType], rank: int) -> None:
         """A group's making is in no record, and nor is a call until NCCL has connected for it."""
@@ -137,6 +137,10 @@ class Witness:
             shape, 1 + max((lane.numbers[-1] for lane in history.lanes.values()), default=0), End.UNFINISHED
         )
         history.lanes.setdefault(key, lane)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
 
 
 def _members(group: Any) -> Sequence[int]:

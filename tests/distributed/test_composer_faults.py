@@ -100,7 +100,7 @@ def save_to_a_new_folder(subject):
         state = {"weight": distribute_tensor(torch.ones(2), harness.build_mesh(FLAT), [Shard(0)])}
         save_state_dict_to_disk(state, f"{folder}/new")
 
-    for schedule in range(4):
+    for schedule in 4, 5:  # under which rank 0 leaves the barrier late
         with tempfile.TemporaryDirectory() as folder:
             harness.run(save, folder, schedule=schedule, preload=subject.preload)
 

@@ -215,7 +215,8 @@ def test_it_needs_no_harness_around_it(tmp_path, without):
 def test_the_command_patches_an_unchanged_script(tmp_path):
     (tmp_path / "train.py").write_text(
         "import sys\nfrom composer.utils import FSDP2Config\n"
-        "print(__name__, sys.argv[1:], FSDP2Config(data_parallel_replicate_degree=2).data_parallel_replicate_degree)"
+        "config = FSDP2Config(data_parallel_replicate_degree=2)\n"
+        "print(__name__, sys.argv[1:], config.data_parallel_replicate_degree)"
     )
 
     def launch(*arguments):

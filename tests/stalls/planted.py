@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 import harness
+from harness import backends
+from harness.launch.options import Options
 
 
 def ones(size=4):
@@ -91,8 +93,7 @@ def dump_once_stuck(rank):
 if __name__ == "__main__":
     hang, backend = sys.argv[1:]
     if backend == "emulated":
-        import harness.backends.emulated_install
-
+        backends.named(backend).set_up(Options(), lambda finding: None)
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("gloo" if backend == "gloo" else "nccl")
     harness.attach(after=1, abort=True)

@@ -14,7 +14,9 @@ from tests.support.programs import ones, total, wait_until
 
 
 def unwatched(program, **options):
-    return harness.run(program, **{"world_size": 2, "backend": "gloo", "watch": False} | options)
+    return harness.run(
+        program, **{"world_size": 2, "backend": "gloo", "watch": False, "timeout": 60} | options
+    )
 
 
 def root_store():

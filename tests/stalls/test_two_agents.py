@@ -11,6 +11,7 @@ from harness.cli import main
 from harness.emulation import build
 from tests.support.agents import Job
 
+RING = "TORCH_FR_BUFFER_SIZE" if torch.__version__ >= "2.8" else "TORCH_NCCL_TRACE_BUFFER_SIZE"
 PLANTED = Path(__file__).with_name("planted.py")
 # What attach says, and the verdict on the dumps.
 HANGS = {
@@ -38,7 +39,7 @@ def start(tmp_path):
     def start(*arguments):
         if "emulated" in arguments:
             build.ensure(print)
-        jobs.append(Job(tmp_path, [2, 1], *map(str, arguments), TORCH_NCCL_TRACE_BUFFER_SIZE="100"))
+        jobs.append(Job(tmp_path, [2, 1], *map(str, arguments), **{RING: "100"}))
         return jobs[-1]
 
     yield start
