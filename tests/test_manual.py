@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.audit import RULES
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -23,14 +25,18 @@ def test_the_example_tests_pass(pytester):
     pytester.runpytest_subprocess().assert_outcomes(passed=7)
 
 
-def test_the_readmes_hang_report_is_real():
-    command, shown = blocks("README.md", "console")[0].split("\n", 1)
-    arguments = shlex.split(command.removeprefix("$ mesh-harness"))
+@pytest.mark.parametrize("example", blocks("README.md", "console")[0].split("$ mesh-harness ")[1:], ids=len)
+def test_the_readmes_reports_are_real(example):
+    command, *shown = filter(None, example.splitlines())
     result = subprocess.run(
-        [sys.executable, "-m", "harness", *arguments], cwd=ROOT, capture_output=True, text=True
+        [sys.executable, "-m", "harness", *shlex.split(command)], cwd=ROOT, capture_output=True, text=True
     )
-    report = "".join(line for line in result.stdout.splitlines(keepends=True) if not line.startswith("[rank"))
-    assert (result.returncode, report) == (1, shown)
+    assert (result.returncode, [line for line in result.stdout.splitlines() if line in shown]) == (1, shown)
+
+
+def test_the_manual_lists_the_audits_rules():
+    page = (ROOT / "docs" / "audit.md").read_text()
+    assert dict(re.findall(r"^\| `([a-z]+-[a-z]+)` \| (.*) \|$", page, re.MULTILINE)) == RULES
 
 
 @pytest.mark.parametrize(

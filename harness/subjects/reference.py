@@ -129,3 +129,4 @@ def _start_from_rank0(model: Any) -> None:
         model.net.apply(model.net.param_init_fn)
     for tensor in [*model.parameters(), *model.buffers()]:
         torch.distributed.broadcast(tensor.detach(), src=0)
+    torch.get_device_module(device()).synchronize()  # TP is about to connect its group for a scatter

@@ -144,3 +144,25 @@ def test_a_gpu_job_cannot_go_green_without_its_gpus(
     result = run_pytest("--ranks-backend=auto", *flags)
     assert result.ret == status
     pytest.LineMatcher(result.outlines + result.errlines).fnmatch_lines([words])
+
+
+def test_a_flag_audits_and_records_each_marked_test(pytester, run_pytest):
+    pytester.makepyfile(
+        """
+        import contextlib, pytest, torch, torch.distributed as dist
+
+        @pytest.mark.world_size(2)
+        @pytest.mark.parametrize("syncs", [True, False])
+        def test_step(syncs):
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+            with contextlib.nullcontext() if syncs else model.no_sync():
+                model(torch.ones(1, 1) + dist.get_rank()).backward()
+            torch.optim.SGD(model.parameters()).step()
+        """
+    )
+    result = run_pytest("--ranks-audit", "--ranks-record=records")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(
+        ["*TrainingFault on ranks 0, 1*", "*Again: *--ranks-audit*", "*no fault in 1"]
+    )
+    assert len([*pytester.path.glob("records/*/record.json")]) == 2
