@@ -20,11 +20,20 @@ REPORTS = ROOT / "reports"
 # What depends on the torch version, and so runs again beside Composer's torch 2.7.
 VERSION_BOUND = [
     f"tests/distributed/test_{name}.py"
-    for name in ("shims", "hangs", "mismatches", "no_false_alarm", "sync_fix")
+    for name in ("shims", "hangs", "mismatches", "no_false_alarm", "probes", "sync_fix")
 ]
 NEED_GPUS = [f"tests/distributed/{name}" for name in ("conformance", "test_nccl.py", "test_composer_cuda.py")]
 # These choose their own backend, or use none.
-ONCE = ("check_command", "interceptors", "manual_checks", "schedules", "shims", "simulate")
+ONCE = (
+    "check_command",
+    "interceptors",
+    "manual_checks",
+    "no_false_alarm",
+    "probes",
+    "schedules",
+    "shims",
+    "simulate",
+)
 NATIVE = ROOT / "harness" / "emulation" / "native"
 BUILD = "from harness.emulation import build; build.ensure(print)"
 COMPILER_FLAGS = (

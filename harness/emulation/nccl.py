@@ -112,7 +112,7 @@ class Group:
         self._batch = []
 
     def end_coalescing(self) -> Any:
-        batch, self._batch = _with_own_messages_paired(self._batch or [], self._rank), None
+        batch, self._batch = transfers.with_own_messages_paired(self._batch or [], self._rank), None
         if not batch:
             return None
         device = [*batch[0].reads, *batch[0].writes][0].device.index
@@ -277,20 +277,6 @@ class Group:
     def abort(self) -> None:
         for communicator in list(self._communicators.values()):
             communicator.abort()
-
-
-def _with_own_messages_paired(batch: list[Transfer], rank: int) -> list[Transfer]:
-    """gloo cannot send a rank's message to itself."""
-    own = [each for each in batch if each.op in ("send", "recv") and each.start.args == (rank,)]  # type: ignore[attr-defined]
-    sends, receives = ([each for each in own if each.op == op] for op in ("send", "recv"))
-    if len(sends) != len(receives):
-        raise dist.DistBackendError(
-            "NCCL error: invalid usage. A send to oneself needs its recv in the batch."
-        )
-    copies = [
-        Transfer("send", a.reads, b.writes, transfers.to_self) for a, b in zip(sends, receives, strict=True)
-    ]
-    return [each for each in batch if not any(each is mine for mine in own)] + copies
 
 
 def install() -> None:

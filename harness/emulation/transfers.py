@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness.emulation.communicator import Transfer
+
 _Op: Any = dist.ReduceOp.RedOpType
 Tensors = list[Tensor]
 
@@ -126,3 +128,15 @@ def recv(peer: int, gloo: Any, reads: Tensors, writes: Tensors) -> Any:
 
 def to_self(gloo: Any, reads: Tensors, writes: Tensors) -> None:
     _bytes(writes[0]).copy_(_bytes(reads[0]))
+
+
+def with_own_messages_paired(batch: list[Transfer], rank: int) -> list[Transfer]:
+    """gloo cannot send a rank's message to itself."""
+    own = [each for each in batch if each.op in ("send", "recv") and each.start.args == (rank,)]  # type: ignore[attr-defined]
+    sends, receives = ([each for each in own if each.op == op] for op in ("send", "recv"))
+    if len(sends) != len(receives):
+        raise dist.DistBackendError(
+            "NCCL error: invalid usage. A send to oneself needs its recv in the batch."
+        )
+    copies = [Transfer("send", a.reads, b.writes, to_self) for a, b in zip(sends, receives, strict=True)]
+    return [each for each in batch if not any(each is mine for mine in own)] + copies

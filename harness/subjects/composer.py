@@ -3,7 +3,6 @@
 import functools
 import inspect
 import os
-import platform
 import sys
 import warnings
 from collections.abc import Sequence
@@ -115,7 +114,6 @@ class Composer:
         os.environ["FSDP_VERSION"] = str(self.settings.fsdp_version)
         warnings.filterwarnings("ignore", module="composer")
         warnings.filterwarnings("ignore", message="TypedStorage is deprecated")  # torch's own use of it
-        skip_cpu_survey()
         if self.patched:
             harness.composer.patch(without=self.without)
         else:
@@ -137,12 +135,6 @@ class Composer:
 
 
 PatchedComposer = functools.partial(Composer, patched=True)
-
-
-def skip_cpu_survey() -> None:
-    """Composer asks py-cpuinfo for the processor's name, only to log it. That takes a second a rank."""
-    if cpuinfo := sys.modules.get("cpuinfo"):
-        cpuinfo.get_cpu_info = lambda: {"brand_raw": platform.machine()}  # type: ignore[attr-defined]
 
 
 def composer_device() -> Any:

@@ -84,11 +84,12 @@ Subject     reference (given)
 Stage        Verdict    Detail
 mesh         passed     data_parallel_replicate 2 x data_parallel_shard 3, and each axis joins the
                         right ranks.
-warm groups  not tried  The reference has no FSDP1.
-                        To go further: Run this with --subject composer on a machine with 6 GPUs, or
-                        try the same layout under FSDP2 with --fsdp-version 2.
-training     not tried  The reference has no FSDP1.
-checkpoint   not tried  The reference has no FSDP1.
+warm groups  not tried  FSDP1 needs CUDA.
+                        To go further: Use --backend emulated, which needs a C++ compiler, or a
+                        machine with 6 GPUs. Or try the same layout under FSDP2 with --fsdp-version
+                        2.
+training     not tried  FSDP1 needs CUDA.
+checkpoint   not tried  FSDP1 needs CUDA.
 full size    passed     In plain torch: Simulated ranks 0, 319, 511 of 512 (data_parallel_replicate
                         8 x data_parallel_shard 64): the mesh, its groups and the shard shapes are
                         as planned. No collective ran, so no numbers were checked.

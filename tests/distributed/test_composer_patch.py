@@ -18,7 +18,7 @@ from harness import plan_mesh
 from harness.checks import toy
 from harness.plan import REPLICATE, SHARD, TENSOR
 from harness.subjects import Settings, make_subject
-from harness.subjects.composer import as_composer_model, composer_device, skip_cpu_survey
+from harness.subjects.composer import as_composer_model, composer_device
 from harness.subjects.loop import part_of
 
 pytestmark = pytest.mark.composer
@@ -32,7 +32,6 @@ def run(function, *args, world_size):
 def trainer(model, **arguments):
     from composer import Trainer
 
-    skip_cpu_survey()
     fixed = {"device": composer_device(), "precision": "fp32", "progress_bar": False, "run_name": "run"}
     return Trainer(model=as_composer_model(model), **fixed, **arguments)
 

@@ -24,9 +24,8 @@ def test_training_checkpoints_and_simulation():
 @pytest.mark.composer
 def test_the_patch():
     def script():
-        from harness.subjects.composer import composer_device, skip_cpu_survey
+        from harness.subjects.composer import composer_device
 
-        skip_cpu_survey()
         type(composer_device()).dist_backend = str(dist.get_backend())
         names = {"__name__": "manual"}
         exec(examples("composer.md")[0], names)
