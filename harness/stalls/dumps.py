@@ -29,9 +29,11 @@ def history_of(
     dump: Mapping[str, Any], rank: int, known: Mapping[str, Sequence[int]] | None = None
 ) -> History:
     """`known` has the only groups that count, with their members. A malformed dump may raise anything."""
-    groups = {name: _members(config["ranks"]) for name, config in dump["pg_config"].items()} | dict(
+    groups = {name: _members(config["ranks"]) for name, config in dump.get("pg_config", {}).items()} | dict(
         known or {}
     )
+    if "version" not in dump:
+        raise ValueError("it has no version, as every dump does")
     entries = sorted(dump.get("entries", ()), key=lambda entry: entry["record_id"])
     history = History(wrapped=bool(entries and entries[0]["record_id"]))
     # The calls of a batch share its numbers, and only its last entry ever changes state.

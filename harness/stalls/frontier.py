@@ -37,8 +37,15 @@ def frontier_of(histories: Mapping[int, History], world_size: int, held: Collect
     for key, by_rank in lanes.items():
         absent = [rank for rank in members[key] if rank in histories and rank not in by_rank]
         reached = 0 if absent else min(lane.last for lane in by_rank.values())
+        # A live rank's last call is taken to be open only if a silent member may have missed it.
+        may_be_open = held is None or len(by_rank) + len(absent) < len(members[key])
         open_at = {
-            rank: _unfinished(lane, reached, latest[rank].lane == key, None if held is None else rank in held)
+            rank: _unfinished(
+                lane,
+                reached,
+                may_be_open and latest[rank].lane == key,
+                None if held is None else rank in held,
+            )
             for rank, lane in by_rank.items()
         }
         positions = sorted({position for each in open_at.values() for position in each})[:_MOST_POSITIONS]

@@ -69,6 +69,18 @@ def test_without_flight_recorder_it_keeps_its_own_record(backend, monkeypatch, c
     assert "all_reduce #2 on columns [0, 1], float32[1], for rank 0" in said
 
 
+def test_an_old_message_does_not_hide_a_deadlock(capfd):
+    def program():
+        harness.attach(after=0.5, abort=True)
+        rank, groups = dist.get_rank(), [dist.new_group(), dist.new_group()]
+        (dist.recv if rank else dist.send)(ones(), 1 - rank)
+        total(groups[rank])
+
+    with pytest.raises(harness.RankDied):
+        unwatched(program)
+    assert "Deadlock: 2 of 2" in capfd.readouterr().err
+
+
 def test_a_call_in_flight_beside_a_pause_is_no_deadlock(capfd):
     def program():
         harness.attach(after=0.5, abort=True)
