@@ -14,6 +14,9 @@ nox.options.sessions = ["everything"]
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
 
+# Each of hundreds of processes would otherwise compile the harness again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 ROOT = Path(__file__).resolve().parent
 TORCH = "torch==2.13.0"
 REPORTS = ROOT / "reports"

@@ -16,6 +16,7 @@ _TORCH, _HARNESS = Path(torch.__file__).parent, Path(__file__).parents[1]
 _PARTS = {
     _HARNESS: {
         Author.OBSERVER: ("watch/rank/", "audit/", "checks/capture", "launch/pickling"),
+        Author.START: ("launch/local/child.py",),
         Author.WRAPPER: ("",),
     },
     _TORCH: {

@@ -7,11 +7,18 @@ from typing import Any
 import torch
 
 from harness.checks import checkpoints, damage, drive, toy, training
+from harness.composer.gradients import step_mixed_groups_singly
 from harness.launch.caller import current
 from harness.plan import MeshPlan
 from harness.subjects import Workload
 from harness.subjects.loop import Clip
 from harness.subjects.own import OwnCode, Parallelize, Transfer
+
+
+def _adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
+    optimizer = toy.adamw(model)
+    optimizer.register_step_pre_hook(step_mixed_groups_singly)
+    return optimizer
 
 
 def assert_trains_like_one_process(
@@ -21,7 +28,7 @@ def assert_trains_like_one_process(
     batches: Iterable[Any],
     loss: Callable[[Any, Any], torch.Tensor],
     parallelize: Parallelize,
-    optimizer: Callable[[Any], torch.optim.Optimizer] = toy.adamw,
+    optimizer: Callable[[Any], torch.optim.Optimizer] = _adamw,
     seed: int | None = None,
     microbatches: int = 1,
     max_grad_norm: float | None = None,
@@ -82,7 +89,7 @@ def assert_checkpoint_round_trips(
     load: Transfer,
     reshard_to: Iterable[MeshPlan] = (),
     damaged: bool = True,
-    optimizer: Callable[[Any], torch.optim.Optimizer] = toy.adamw,
+    optimizer: Callable[[Any], torch.optim.Optimizer] = _adamw,
     seed: int | None = None,
     precision: torch.dtype | None = None,
     unsharded: Collection[str] = (),

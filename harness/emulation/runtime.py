@@ -34,6 +34,7 @@ class Author(IntEnum):
     PARALLELISM = 3  # the parts of torch that manage streams and collectives for the user
     WRAPPER = 4  # it only passes a call on, so the call counts as its caller's
     OBSERVER = 5  # what it reads or waits for must not hide the program's own races
+    START = 6  # of the rank: what lies below it on the stack is not the program's
 
 
 class Line(NamedTuple):

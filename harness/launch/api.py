@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from harness.errors import WrongHardware
 from harness.launch.caller import Launcher, current
 from harness.launch.local.launcher import LocalLauncher
 from harness.launch.options import OPTIONS, Options
@@ -41,7 +42,11 @@ def launch(body: Callable[[], Any], options: Options, launcher: Launcher | None 
     __tracebackhide__ = True
     caller = current()
     launcher = launcher or caller.launcher or LocalLauncher()
-    caller.placed(placement := launcher.place(options))
+    try:
+        caller.placed(placement := launcher.place(options))
+    except WrongHardware as error:
+        caller.unplaced(error)
+        raise
     outcome = launcher.launch(body, options, placement.backend, caller)
     caller.finished(outcome)
     return outcome

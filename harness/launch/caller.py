@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from harness.backends.choice import Placement
+from harness.errors import WrongHardware
 from harness.launch.options import Options
 from harness.launch.outcome import RunOutcome
 
@@ -29,6 +30,9 @@ class Caller:
 
     def placed(self, placement: Placement) -> None:
         """A run is about to start there."""
+
+    def unplaced(self, error: WrongHardware) -> None:
+        """A run cannot be made on this machine, and the error is about to be raised."""
 
     def announce(self, text: str, urgent: bool = False) -> None:
         """News that must not wait for the run's end. What is urgent must not be captured either."""

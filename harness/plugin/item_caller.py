@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from harness.backends.choice import Placement
-from harness.errors import WrongHardware
+from harness.errors import TooFewGpus, WrongHardware
 from harness.launch.caller import Caller
 from harness.launch.options import FLAGGED, Options
 from harness.launch.outcome import RunOutcome
@@ -51,6 +51,11 @@ class ItemCaller(Caller):
         if marks.lacks_nccl(self._item, placement.backend):
             raise WrongHardware(marks.NEEDS_NCCL)
         self.backends.add(FELL_BACK if placement.fell_back else placement.backend)
+
+    def unplaced(self, error: WrongHardware) -> None:
+        """A skip is no Exception, so a `pytest.raises` around the run cannot take it for its own."""
+        self.backends.update([TOO_FEW_GPUS] * isinstance(error, TooFewGpus))
+        raise pytest.skip.Exception(str(error), _use_item_location=True) from None
 
     def announce(self, text: str, urgent: bool = False) -> None:
         super().announce(text)

@@ -19,7 +19,8 @@ NEEDS_NCCL = "needs NCCL, with a GPU for each rank"
 
 def world_size_mark(node: pytest.Item) -> pytest.Mark | None:
     mark = node.get_closest_marker("world_size") if node.config.getini("ranks_marker") else None
-    if mark and not mark.kwargs and mark.args == (node.config.stash.get(SUITES_OWN_SIZE, 0),):
+    own_size = node.config.stash.get(SUITES_OWN_SIZE, None)
+    if own_size and mark and not mark.kwargs and mark.args == (own_size,):
         return None
     return mark
 

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.errors import TooFewGpus, WrongHardware
 from harness.launch.caller import calling
 from harness.plugin import marks, settings
-from harness.plugin.item_caller import CALLER, TOO_FEW_GPUS, ItemCaller
+from harness.plugin.item_caller import CALLER, ItemCaller
 
 if TYPE_CHECKING:
     from harness.plugin.in_place import InPlace
@@ -67,10 +66,6 @@ class Session:
             self._config.hook.pytest_enter_pdb(config=self._config, pdb=None)  # stops pytest-timeout
         try:
             return (yield)
-        except WrongHardware as error:
-            if isinstance(error, TooFewGpus):
-                item.stash[CALLER].backends.add(TOO_FEW_GPUS)
-            raise pytest.skip.Exception(str(error), _use_item_location=True) from None
         finally:
             if debugging:
                 capture.resume()

@@ -91,8 +91,10 @@ def load_or_wait(*args):
 def also(get, put, owner=dist.get_rank):
     """Saves one more thing, of which a rank loads its owner's."""
     return {
-        "save": then(save, lambda model, _, folder: torch.save(get(model), folder / f".{dist.get_rank()}")),
-        "load": then(load, lambda model, _, folder: put(model, torch.load(folder / f".{owner()}"))),
+        "save": then(
+            save, lambda model, _, folder: torch.save(get(model), folder / f"own{dist.get_rank()}.pt")
+        ),
+        "load": then(load, lambda model, _, folder: put(model, torch.load(folder / f"own{owner()}.pt"))),
     }
 
 
@@ -202,12 +204,12 @@ def test_the_checkpoint_check_catches_a_format_that_fits_one_layout_only():
 
 def save_with_scheduler(model, optimizer, scheduler, folder):
     save(model, optimizer, folder)
-    torch.save(scheduler.state_dict(), folder / f".{dist.get_rank()}")
+    torch.save(scheduler.state_dict(), folder / f"own{dist.get_rank()}.pt")
 
 
 def load_with_scheduler(model, optimizer, folder, scheduler):
     load(model, optimizer, folder)
-    scheduler.load_state_dict(torch.load(folder / ".0"))
+    scheduler.load_state_dict(torch.load(folder / "own0.pt"))
 
 
 def with_an_unused_layer():

@@ -181,6 +181,15 @@ def test_a_race_inside_torch_is_one_warning(ranks):
     assert len(warned) == 1
 
 
+def test_with_no_frame_of_the_users_a_librarys_line_is_named(ranks):
+    source = (
+        "def race():\n  with torch.cuda.stream(torch.cuda.Stream()): x = torch.ones(1).cuda() + 1\n  x + 1"
+    )
+    exec(compile(source, "/site-packages/trainer/loop.py", "exec"), names := {"torch": torch})
+    with pytest.raises(harness.StreamRace, match=r"(?s)trainer/loop.py:2 in race.*trainer/loop.py:3 in race"):
+        ranks.run(names["race"], **EMULATED)
+
+
 @pytest.mark.world_size(2, backend="emulated")
 def test_a_copy_between_gpus_is_no_race():
     there = ones(4).add(1).to(f"cuda:{1 - dist.get_rank()}", non_blocking=True)

@@ -109,3 +109,9 @@ def test_an_exit_on_every_rank_ends_the_session(pytester, run_pytest, status):
     body = f"def test_a(): pytest.exit('enough', returncode={status})\ndef test_b(): 1 / 0"
     pytester.makepyfile(f"{HEAD}pytestmark = pytest.mark.world_size(2)\n{body}")
     assert run_pytest().ret == status
+
+
+def test_a_run_that_the_hardware_rules_out_is_no_expected_error(pytester, run_pytest):
+    body = "def test_a(ranks):\n with pytest.raises(RuntimeError): ranks.run(int)"
+    pytester.makepyfile(f"{HEAD}@pytest.mark.nccl_only\n{body}")
+    run_pytest().assert_outcomes(skipped=1)

@@ -12,7 +12,7 @@ inline py::object python(const char* name) {
 }
 
 // Of a file. `Author` in callbacks.py says what each means.
-enum class Author { kUser, kLibrary, kTorch, kParallelism, kWrapper, kObserver };
+enum class Author { kUser, kLibrary, kTorch, kParallelism, kWrapper, kObserver, kStart };
 
 struct Site {
   PyObject* code = nullptr;  // the user's innermost frame, or failing that a library's
@@ -40,6 +40,7 @@ inline Site current_site() {
     auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
     auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
     Author author = author_of(code.ptr());
+    if (author == Author::kStart) break;
     if (author == Author::kObserver && !site.code) return {.by_observer = true};
     if (author == Author::kParallelism && !site.code) site.by_parallelism = true;
     if (author == Author::kUser || (author == Author::kLibrary && !site.code)) {
