@@ -204,6 +204,26 @@ def _patch_storages() -> None:
     storage.__new__, storage.resize_ = make, resize_
 
 
+class _TypedConstructor(type):
+    """Stands for the likes of `torch.cuda.FloatTensor`, which a CPU build of torch refuses to call."""
+
+    dtype: torch.dtype
+
+    def __call__(cls, *args: Any, device: Any = "cuda") -> torch.Tensor:
+        return torch.empty(0, dtype=cls.dtype, device=device).new(*args)
+
+    def __instancecheck__(cls, tensor: Any) -> bool:
+        return isinstance(tensor, torch.Tensor) and tensor.is_cuda and tensor.dtype == cls.dtype
+
+
+def _patch_typed_constructors() -> None:
+    kinds: Any = torch._tensor_classes
+    for kind in kinds:
+        if kind.is_cuda and not kind.is_sparse:
+            name = f"torch.cuda.{kind.__name__}"  # Tensor.type goes by it
+            setattr(torch.cuda, kind.__name__, _TypedConstructor(name, (), {"dtype": kind.dtype}))
+
+
 def _before(owner: Any, name: str, note: Callable[..., None]) -> None:
     real = getattr(owner, name)
 
@@ -220,6 +240,8 @@ def install() -> None:
     vars(torch._C).update(_bindings())
     _replace_everywhere(_functions())
     _patch_storages()
+    if not torch.backends.cuda.is_built():
+        _patch_typed_constructors()
     graph: Any = torch.cuda.CUDAGraph
     graph.__new__ = refusing("A CUDA graph")
     torch.cuda.nvtx._nvtx = SimpleNamespace(  # type: ignore[assignment]

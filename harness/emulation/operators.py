@@ -89,8 +89,8 @@ def _replace_cuda_kernels(ops: list[str], library: torch.library.Library) -> Non
             library.impl(op, functools.partial(_refuse_layout, layout), f"{layout}CUDA")
 
 
-def _refuse_layout(layout: str, *args: Any, **kwargs: Any) -> None:
-    refuse(f"A {layout.removesuffix('Tensor').removesuffix('Csr').lower()} tensor on a GPU")
+def _refuse_layout(layout: str, /, *args: Any, **kwargs: Any) -> None:
+    refuse(f"A {layout.removesuffix('Tensor').removesuffix('Csr').lower()} tensor")
 
 
 def _exists(op: str) -> bool:

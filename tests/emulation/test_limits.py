@@ -52,7 +52,12 @@ def sparse():
     ones(2).to_sparse()  # <-
 
 
-@pytest.mark.parametrize("program", [graph, jiterator, sparse])
+def sparse_gradient():
+    rows = torch.nn.Embedding(2, 1, sparse=True).cuda()(ones().long())
+    rows.sum().backward()  # <-
+
+
+@pytest.mark.parametrize("program", [graph, jiterator, sparse, sparse_gradient])
 def test_what_cannot_be_emulated_is_refused_at_its_line(ranks, program):
     with pytest.raises(NotImplementedError, match="emulated GPU") as caught:
         ranks.run(program, backend="emulated", world_size=1)

@@ -33,6 +33,15 @@ def test_devices_mix_only_as_scalars_and_indices():
         ones().numpy()
 
 
+@pytest.mark.filterwarnings("ignore:The torch.cuda.*DtypeTensor constructors")
+def test_the_typed_constructors_make_tensors_on_the_gpu():
+    counts = torch.cuda.LongTensor([3, 4])
+    assert (counts.tolist(), counts.dtype, counts.is_cuda) == ([3, 4], torch.long, True)
+    assert torch.cuda.FloatTensor(2, 3).shape == (2, 3)
+    assert isinstance(torch.ones(1).type(torch.cuda.HalfTensor), torch.cuda.HalfTensor)
+    assert not isinstance(counts.cpu(), torch.cuda.LongTensor)
+
+
 def test_a_gpu_that_is_not_there_is_refused():
     with pytest.raises(RuntimeError, match="invalid device ordinal"):
         torch.ones(1, device=f"cuda:{torch.cuda.device_count()}")
