@@ -88,6 +88,11 @@ def pytest(session: nox.Session, folders: str, *arguments: str) -> None:
     session.run("python", "-m", "pytest", "-o", f"testpaths={folders}", *arguments, *session.posargs)
 
 
+def affordable(session: nox.Session, marks: str = "not releases") -> str:
+    """CI repeats the suite without its costly tests. Given any argument, a session leaves nothing out."""
+    return f"-m{marks}" if session.posargs else f"-m({marks}) and not costly"
+
+
 @nox.session(venv_backend="none")
 def everything(session: nox.Session) -> None:
     """Lint and every test. Jobs that start ranks take turns, and the rest run beside them."""
@@ -166,7 +171,13 @@ def emulated(session: nox.Session) -> None:
     install(session)
     build_emulation(session)
     ignored = [f"--ignore=tests/distributed/test_{name}.py" for name in ONCE]
-    pytest(session, "tests/emulation tests/distributed", "--ranks-backend=emulated", *ignored)
+    pytest(
+        session,
+        "tests/emulation tests/distributed",
+        "--ranks-backend=emulated",
+        affordable(session),
+        *ignored,
+    )
 
 
 @nox.session
@@ -206,7 +217,7 @@ def wheel(session: nox.Session) -> None:
             "python", "-c", f"import importlib.resources as r; assert ({shipped}).is_file()", log=False
         )
     session.run("python", "-c", "import importlib.util as u; assert u.find_spec('pytest') is None")
-    session.run("mesh-harness", "check", "hsdp-2x4.yaml")
+    session.run("mesh-harness", "check", "hsdp-2x4.yaml", "--max-ranks=4")
     session.install("pytest")
     (outside / "pytest.ini").touch()  # so that the checkout's settings are not found above
     session.run("python", "-m", "pytest", "test_sum.py")
@@ -217,8 +228,8 @@ def composer(session: nox.Session) -> None:
     """Real Composer on its own torch 2.7. A test that skips for want of Composer fails here."""
     install_with_composer(session)
     build_emulation(session)
-    pytest(session, "tests", "--require-composer", "-m", "composer or releases")
-    if not session.posargs:
+    pytest(session, "tests", "--require-composer", affordable(session, "composer or releases"))
+    if session.posargs in ([], ["--full-matrix"]):
         pytest(session, " ".join(VERSION_BOUND))
         pytest(session, " ".join(NEED_GPUS), "--require-composer", "--ranks-backend=emulated")
 

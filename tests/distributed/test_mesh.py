@@ -75,6 +75,7 @@ def test_a_sum_along_each_axis_takes_in_just_that_line_of_the_grid(subject, plan
 
 
 @IGNORED
+@pytest.mark.costly
 def test_sixteen_ranks_on_three_axes(subject):
     check_mesh(subject, plan_mesh(16, replicate=2, shard=4, tensor=2))
 

@@ -174,6 +174,7 @@ CHECKPOINT_FAULTS = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("fault", CHECKPOINT_FAULTS)
 def test_the_checkpoint_check_catches(fault):
     changes, message = CHECKPOINT_FAULTS[fault]

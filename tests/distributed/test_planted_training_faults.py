@@ -228,6 +228,7 @@ TRAINING_FAULTS = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("fault", TRAINING_FAULTS)
 def test_the_training_check_catches(fault):
     plan, changes, message = TRAINING_FAULTS[fault]

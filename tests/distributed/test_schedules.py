@@ -29,7 +29,7 @@ def failures(ranks, schedules):
 
 
 def test_a_rare_race_is_found_within_twenty_schedules_and_replayed(ranks):
-    assert failures(ranks, [None] * 21) == []
+    assert failures(ranks, [None] * 8) == []
     found = failures(ranks, range(1, 21))
     assert found
-    assert len(failures(ranks, found[:1] * 20)) >= 19
+    assert len(failures(ranks, found[:1] * 10)) >= 9

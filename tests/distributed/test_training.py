@@ -42,6 +42,7 @@ def case(name, features):
     plan, fault = PLANS[name]
     marks = [pytest.mark.known_fault(fault)] if fault else []
     marks += [] if (name, features) in COVERING else [pytest.mark.full_matrix]
+    marks += [pytest.mark.costly] if name in ("hsdp-2x3", "hsdp-tp-2x2x2") else []
     return pytest.param(plan, features, id="+".join([name, *features]), marks=marks)
 
 

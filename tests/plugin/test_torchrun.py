@@ -132,7 +132,7 @@ def test_stuck():
 """
 
 
-@pytest.mark.parametrize("sleeper", [0, 1])
+@pytest.mark.parametrize("sleeper", [0, pytest.param(1, marks=pytest.mark.full_matrix)])
 def test_a_hang_ends_the_job_at_the_deadline(start, sleeper):
     job = start(f"SLEEPER = {sleeper}{STUCK}", "--ranks-timeout=3")
     assert job.finish() == [1, 1]
@@ -143,8 +143,10 @@ def test_a_hang_ends_the_job_at_the_deadline(start, sleeper):
     ("lost", "kill", "words"),
     [
         (1, kill_tree, "rank 1 of 2 went silent"),
-        (1, subprocess.Popen.kill, "rank 1 of 2 lost its torchrun agent"),
-        (0, kill_tree, "the first node is gone"),
+        pytest.param(
+            1, subprocess.Popen.kill, "rank 1 of 2 lost its torchrun agent", marks=pytest.mark.full_matrix
+        ),
+        pytest.param(0, kill_tree, "the first node is gone", marks=pytest.mark.full_matrix),
     ],
 )
 def test_a_lost_node_ends_the_job(start, tmp_path, lost, kill, words):

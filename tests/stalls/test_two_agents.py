@@ -22,14 +22,7 @@ HANGS = {
     "loader": ("In a data loader: rank 0", "hang"),
     "first_use": ("This is a first-use race on columns [0, 2] and rows [0, 2]", None),
 }
-USUAL = {
-    ("skipped", "gloo"),
-    ("killed", "gloo"),
-    ("crossed", "emulated"),
-    ("first_use", "emulated"),
-    ("loader", "emulated"),
-    ("mismatch", "gloo"),
-}
+USUAL = {("killed", "gloo"), ("mismatch", "gloo"), ("crossed", "emulated"), ("loader", "emulated")}
 
 
 @pytest.fixture

@@ -25,9 +25,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--require-composer", action="store_true", help="fail the tests that would skip for lack of it"
     )
-    group.addoption(
-        "--full-matrix", action="store_true", help="run every training and checkpoint combination"
-    )
+    group.addoption("--full-matrix", action="store_true", help="run every combination, not a covering subset")
 
 
 def pytest_configure(config):
@@ -36,6 +34,7 @@ def pytest_configure(config):
         "subjects(*names): runs on these subjects alone",
         "known_fault(name): on stock Composer, must fail with the symptom in tests/support/known_faults.py",
         "full_matrix: runs only with --full-matrix",
+        "costly: CI runs it on gloo with the reference, but not again emulated or on Composer",
     ):
         config.addinivalue_line("markers", marker)
 
