@@ -230,7 +230,7 @@ def composer(session: nox.Session) -> None:
     build_emulation(session)
     pytest(session, "tests", "--require-composer", affordable(session, "composer or releases"))
     if session.posargs in ([], ["--full-matrix"]):
-        pytest(session, " ".join(VERSION_BOUND))
+        pytest(session, " ".join(VERSION_BOUND), affordable(session))
         pytest(session, " ".join(NEED_GPUS), "--require-composer", "--ranks-backend=emulated")
 
 

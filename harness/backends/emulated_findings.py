@@ -1,5 +1,6 @@
 """Tells the emulation whose code is whose, and words what it finds."""
 
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -84,11 +85,20 @@ class Teller(Listener):
         self._tell(Finding(GpuWarning, "A note", text, ""))
 
 
-def _is_torchs_own(*sides: Access) -> bool:
+def _is_torchs_own(earlier: Access, later: Access) -> bool:
     """A layer or an optimizer is torch's code too, but it is the user who chooses its stream."""
-    makers = [side.owner.made_at for side in sides if side.owner.made_at]
-    by_torch = all(line.by_torch for line in [*makers, *(side.line for side in sides)])
-    return by_torch and (bool(makers) or any(side.line.by_parallelism for side in sides))
+    makers = [side.owner.made_at for side in (earlier, later) if side.owner.made_at]
+    return (
+        all(line.by_torch for line in [*makers, earlier.line])
+        and (later.line.by_torch or _in_an_optimizers_step())
+        and (bool(makers) or earlier.line.by_parallelism or later.line.by_parallelism)
+    )
+
+
+def _in_an_optimizers_step() -> bool:
+    """Whoever wrote the optimizer, torch owes it finished gradients."""
+    wrapper = _TORCH / "optim" / "optimizer.py"
+    return any(Path(frame.f_code.co_filename) == wrapper for frame, _ in traceback.walk_stack(None))
 
 
 def _explain(earlier: Access, later: Access) -> tuple[str, str]:

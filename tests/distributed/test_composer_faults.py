@@ -159,9 +159,11 @@ def test_leaving_one_part_out_brings_back(subject, fault):
 def test_the_audit_alone_tells_stock_from_patched(subject, changes, words):
     def fit():
         model, rank = build(workload := toy.workload(HSDP, **changes)), dist.get_rank()
-        trainer = past_earlier_faults(subject).trainer(HSDP, model, optimizers=toy.adamw(model))
+        trainer = past_earlier_faults(subject).trainer(
+            HSDP, model, optimizers=toy.adamw(model), device_train_microbatch_size=2
+        )
         batches = [batch.chunk(4)[rank] for batch in workload.batches]
-        trainer.fit(train_dataloader=batches, device_train_microbatch_size=2, duration="3ba")
+        trainer.fit(train_dataloader=batches, duration="3ba")
 
     with contextlib.nullcontext() if subject.patched else pytest.raises(harness.TrainingFault, match=words):
         harness.run(fit, world_size=4, audit=True, preload=subject.preload)

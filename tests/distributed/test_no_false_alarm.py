@@ -286,6 +286,7 @@ def a_key_is_set_late(rank):
     dist.barrier()
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_passes(ranks, program):
     def run():

@@ -181,6 +181,35 @@ def test_a_race_inside_torch_is_one_warning(ranks):
     assert len(warned) == 1
 
 
+class OwnOptimizer(torch.optim.Optimizer):
+    def update(self):
+        self.param_groups[0]["params"][0].add_(1)
+
+    def step(self):
+        self.update()
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader", "is_torchs"),
+    [("distributed/racy.py", "step", True), ("distributed/racy.py", "update", False), (None, "step", False)],
+)
+def test_any_optimizers_step_counts_as_torchs_side_of_a_race(ranks, writer, reader, is_torchs):
+    def program():
+        file = f"{torch.__path__[0]}/{writer}" if writer else __file__
+        optimizer = OwnOptimizer([x := ones(4)], {})
+        torch.cuda.synchronize()
+        source = "with torch.cuda.stream(torch.cuda.Stream()): x.zero_()"
+        exec(compile(source, file, "exec"), {"torch": torch, "x": x})
+        getattr(optimizer, reader)()
+
+    with (
+        pytest.warns(harness.GpuWarning, match="inside torch")
+        if is_torchs
+        else pytest.raises(harness.StreamRace)
+    ):
+        ranks.run(program, **EMULATED)
+
+
 def test_with_no_frame_of_the_users_a_librarys_line_is_named(ranks):
     source = (
         "def race():\n  with torch.cuda.stream(torch.cuda.Stream()): x = torch.ones(1).cuda() + 1\n  x + 1"

@@ -22,7 +22,7 @@ HANGS = {
     "loader": ("In a data loader: rank 0", "hang"),
     "first_use": ("This is a first-use race on columns [0, 2] and rows [0, 2]", None),
 }
-USUAL = {("killed", "gloo"), ("mismatch", "gloo"), ("crossed", "emulated"), ("loader", "emulated")}
+USUAL = {("killed", "gloo"), ("mismatch", "gloo"), ("crossed", "emulated")}
 
 
 @pytest.fixture

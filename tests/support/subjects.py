@@ -34,7 +34,7 @@ def pytest_configure(config):
         "subjects(*names): runs on these subjects alone",
         "known_fault(name): on stock Composer, must fail with the symptom in tests/support/known_faults.py",
         "full_matrix: runs only with --full-matrix",
-        "costly: CI runs it on gloo with the reference, but not again emulated or on Composer",
+        "costly: CI runs it on gloo with the reference, but not again emulated or beside Composer",
     ):
         config.addinivalue_line("markers", marker)
 
