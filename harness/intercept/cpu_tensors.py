@@ -47,7 +47,8 @@ def _make_twin(made: Any) -> None:
     group = made[0] if isinstance(made, tuple) else made
     if not isinstance(group, dist.ProcessGroup) or torch.device("cpu") in group._device_types:
         return
-    store, gloo = dist.PrefixStore("twin", group.get_group_store()), dist.ProcessGroup.BackendType.GLOO
+    store = dist.PrefixStore("twin", dist.distributed_c10d._get_process_group_store(group))
+    gloo = dist.ProcessGroup.BackendType.GLOO
     twin: Any = dist.ProcessGroup(store, group.rank(), group.size())
     timeout = group._get_backend(torch.device("cuda")).options._timeout
     try:

@@ -1,10 +1,12 @@
 """Reads a folder of Flight Recorder's dumps, one file for each rank. No file can run code."""
 
+import contextlib
+import gc
 import io
 import json
 import pickle
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +30,18 @@ class _PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names the code {f'{module}.{name}'!r}, which no dump does")
 
 
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Each would walk every history so far, which makes the time quadratic in the ranks."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(100_000, middle, 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
+@_without_full_collections()
 def read_folder(folder: Path, progress: Callable[[list[Any]], Iterable[Any]] = iter) -> Dumps:
     """Raises ValueError if there is nothing to read, or if it is not clear which file is a rank's."""
     found = [(file, _NAME.fullmatch(file.name)) for file in folder.iterdir() if file.is_file()]

@@ -90,10 +90,9 @@ def test_a_compiled_model_trains_under_ddp_and_autocast(ranks):
     def gradient(wrap):
         torch.manual_seed(0)
         model = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0, device=harness.device())
+        replicated = torch.nn.parallel.DistributedDataParallel(wrap(model))  # collected early, it would hang
         with torch.autocast("cuda", torch.bfloat16):
-            torch.nn.parallel.DistributedDataParallel(wrap(model))(
-                torch.randn(3, 2, 8).cuda()
-            ).square().sum().backward()
+            replicated(torch.randn(3, 2, 8).cuda()).square().sum().backward()
         return model.linear1.bias.grad.tolist()
 
     for compiled, plain in ranks.run(

@@ -112,3 +112,9 @@ def test_the_comparison_sees_wrong(fault):
     assert_close(observe(torch.t, sample, "cuda"), expected, check_device=False)
     with pytest.raises(AssertionError):
         assert_close(observe(fault, sample, "cuda"), expected, check_device=False)
+
+
+@pytest.mark.world_size(1, backend="emulated")
+def test_a_gradient_that_torch_knows_to_be_zero_can_be_read():
+    (gradient,) = torch.autograd.grad((x := torch.ones(2, device="cuda", requires_grad=True)).sgn().sum(), x)
+    assert (gradient + 1).tolist() == [1, 1]
