@@ -169,6 +169,8 @@ ON_DEVICE: dict[str, Any] = {
     "aten::_log_softmax_backward_data": _narrowing(_aten._log_softmax_backward_data),
     "aten::batch_norm_gather_stats_with_counts": _joint_statistics,  # its schema hides what it writes
     "aten::_efficientzerotensor": torch.zeros,  # the CPU's has no memory to lend
+    "aten::_use_cudnn_ctc_loss": lambda *args: False,
+    "aten::_use_cudnn_ctc_loss.Tensor": lambda *args: False,
     "aten::_fused_rms_norm": _decomposed("_fused_rms_norm"),
     "aten::_fused_rms_norm_backward": _decomposed("_fused_rms_norm_backward"),
 }
