@@ -1,6 +1,5 @@
 """Finds the models that an optimizer trains. Nothing here keeps a model or an optimizer alive."""
 
-import gc
 import itertools
 import weakref
 from collections.abc import Iterable
@@ -8,6 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
+from harness import heap
 from harness.audit.rank.layout import unwrapped
 
 
@@ -66,9 +66,7 @@ def _size(module: nn.Module) -> int:
 
 
 def _all_modules() -> list[nn.Module]:
-    return [
-        each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)
-    ]
+    return [each for each in heap.instances(nn.Module) if "_modules" in vars(each)]
 
 
 def _outermost(modules: Iterable[nn.Module]) -> list[nn.Module]:

@@ -15,6 +15,7 @@ from collections.abc import Collection
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
+from harness import heap
 from harness.frames import Origin, origin
 
 _BUILT_IN_FILES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
@@ -69,11 +70,8 @@ def finalise_script(inherited: Collection[str]) -> None:
 
 
 def flush_open_files() -> None:
-    files = [
-        found
-        for found in gc.get_objects()
-        if io.IOBase in type(found).__mro__ or type(found) in _BUILT_IN_FILES
-    ]
+    streams: list[Any] = heap.instances(io.IOBase.__mro__[1])  # the base that built-in files have too
+    files = [found for found in streams if io.IOBase in type(found).__mro__ or type(found) in _BUILT_IN_FILES]
     # Outermost first. Compressed files are whole only once closed.
     for file in sorted(
         files, key=lambda file: (type(file) is not io.TextIOWrapper, type(file) in _BUILT_IN_FILES)
