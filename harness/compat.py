@@ -1,6 +1,5 @@
 """Everything that depends on the torch version, chosen by probing where that is possible."""
 
-import functools
 import json
 import os
 import threading
@@ -17,6 +16,9 @@ _asked = threading.local()
 # From 2.8, a group made with `device_id` serves send and recv from its own communicator.
 # Only NCCL could be probed for this.
 EAGER_GROUPS_SERVE_PAIRS = bool(torch.__version__ >= "2.8")
+
+# Before, gloo's reduce_scatter sums in silence when it is asked for AVG. On 2.7 its all_reduce raises too.
+GLOO_AVERAGES = bool(torch.__version__ >= "2.9")
 
 GLOO_GATHERS_ANY_ORDER = bool(torch.__version__ >= "2.8")
 
@@ -47,22 +49,6 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     skip_code(outside_dynamo.__code__)
     vars(outside_dynamo)["_torchdynamo_disable"] = True  # a caller that is being traced breaks its graph here
     return outside_dynamo
-
-
-@functools.cache
-def gloo_can_average() -> bool:
-    """Without AVG, gloo's all_reduce raises, and its reduce_scatter sums in silence."""
-    gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname="127.0.0.1")]
-    average = dist.AllreduceOptions()
-    average.reduceOp = dist.ReduceOp.AVG  # type: ignore[assignment]
-    backend = gloo(dist.HashStore(), 0, 1, options)
-    try:
-        backend.allreduce([torch.ones(1)], average).wait()
-    except RuntimeError:
-        return False
-    return True
 
 
 def drop_what_a_new_world_drops() -> None:

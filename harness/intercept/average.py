@@ -38,5 +38,5 @@ class AverageBySumming(chain.Interceptor):
 @functools.cache
 def mend_old_gloo() -> None:
     compat.give_cpu_streams_events()
-    if not compat.gloo_can_average():
+    if not compat.GLOO_AVERAGES:
         tap.add(AverageBySumming())

@@ -191,7 +191,7 @@ composer.Trainer(
 
 @pytest.mark.parametrize("without", [[], ["gloo"]], ids=["whole", "without-gloo"])
 def test_it_needs_no_harness_around_it(tmp_path, without):
-    from harness.compat import gloo_can_average
+    from harness.compat import GLOO_AVERAGES
 
     (tmp_path / "train.py").write_text(OUTSIDE)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -205,7 +205,7 @@ def test_it_needs_no_harness_around_it(tmp_path, without):
         text=True,
         timeout=200,
     )
-    if without and not gloo_can_average():
+    if without and not GLOO_AVERAGES:
         assert "Cannot use ReduceOp.AVG with Gloo" in done.stderr
     else:
         assert done.returncode == 0, done.stderr

@@ -1,4 +1,4 @@
-"""FSDP2 averages gradients on gloo under every torch that we support, which 2.7 needs help with."""
+"""FSDP2 averages gradients on gloo under every torch that we support, which 2.7 and 2.8 need help with."""
 
 import pytest
 import torch
@@ -34,7 +34,7 @@ def test_averaging_leaves_the_input_of_a_reduce_scatter_alone():
 
 def test_without_the_shim_an_old_gloo_sums(ranks):
     def without_the_shim():
-        if compat.gloo_can_average():
+        if compat.GLOO_AVERAGES:
             pytest.skip("this torch's gloo can average")
         chain.remove(next(each for each in chain.interceptors if isinstance(each, AverageBySumming)))
         return gradient(harness.plan_mesh(4))

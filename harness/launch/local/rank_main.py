@@ -31,7 +31,6 @@ _UNSEEDED = torch.initial_seed()
 
 def prepare() -> None:
     """Do in the fork server what every rank would otherwise repeat."""
-    compat.gloo_can_average()
     compat.drop_what_a_new_world_drops()
 
 
