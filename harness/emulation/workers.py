@@ -1,15 +1,19 @@
 """The threads that stand in for the device: one for each stream that has queued work."""
 
+import atexit
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _IDLE_SECONDS = 5.0
-_queues: dict[int, queue.SimpleQueue[tuple[Any, Callable[[], object]]]] = {}
+_EXIT_SECONDS = 2.0  # work that takes longer is taken to be stuck
+_NAME = "mesh-harness GPU"
+_queues: dict[int, queue.SimpleQueue[tuple[Any, Callable[[], object]] | None]] = {}
 _lock = threading.Lock()
 
 
@@ -17,22 +21,28 @@ def run_later(ticket: Any, work: Callable[[], object]) -> None:
     with _lock:
         if ticket.queue not in _queues:
             _queues[ticket.queue] = queue.SimpleQueue()
-            threading.Thread(
-                target=_serve, args=(ticket.queue,), name="mesh-harness GPU", daemon=True
-            ).start()
+            threading.Thread(target=_serve, args=(ticket.queue,), name=_NAME, daemon=True).start()
         _queues[ticket.queue].put((ticket, work))
 
 
 def _serve(number: int) -> None:
     with torch.inference_mode():
         while True:
-            try:
-                _run(*_queues[number].get(timeout=_IDLE_SECONDS))
-            except queue.Empty:
+            if not _run_next(number):
                 with _lock:
                     if _queues[number].empty():
                         del _queues[number]
                         return
+
+
+def _run_next(number: int) -> bool:
+    try:
+        queued = _queues[number].get(timeout=_IDLE_SECONDS)
+    except queue.Empty:
+        return False
+    if queued:
+        _run(*queued)
+    return bool(queued)
 
 
 def _run(ticket: Any, work: Callable[[], object]) -> None:
@@ -43,6 +53,18 @@ def _run(ticket: Any, work: Callable[[], object]) -> None:
         ticket.finish(f"Work that was queued on an emulated GPU failed: {error}")
     else:
         ticket.finish("")
+
+
+@atexit.register
+def _stop() -> None:
+    """A thread that is inside torch while Python finalises aborts the process."""
+    with _lock:
+        for waiting in _queues.values():
+            waiting.put(None)
+    deadline = time.monotonic() + _EXIT_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == _NAME:
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 os.register_at_fork(after_in_child=_queues.clear)

@@ -66,3 +66,18 @@ def test_the_self_test_fails_if_races_go_unseen(ranks):
     blind = "from harness.emulation import self_test as t; t._Races.race = lambda *sides: None; t.main()"
     result = subprocess.run([sys.executable, "-c", blind], capture_output=True, text=True)
     assert result.returncode == 1 and "not true that a missing wait is seen" in result.stderr
+
+
+EXITS_WITH_WORK_QUEUED = """
+import torch, torch.distributed as dist, harness.emulation.process
+harness.emulation.process.install()
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+for tensor in [torch.ones(200_000, device="cuda") for _ in range(300)]:
+    dist.all_reduce(tensor, async_op=True)
+"""
+
+
+def test_a_process_may_exit_with_work_queued_as_the_self_test_does():
+    build.ensure(print)
+    result = subprocess.run([sys.executable, "-c", EXITS_WITH_WORK_QUEUED], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
