@@ -1,16 +1,18 @@
 """NCCL on real GPUs."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
 from typing import Any
 
 from harness.backends import gpus
 from harness.backends.protocol import RankSettings, Transport
 from harness.errors import BackendUnavailable, TooFewGpus
 
-# Flight Recorder's switch, under its present name and torch 2.7's.
-_RECORDING = {"TORCH_FR_BUFFER_SIZE": "2000", "TORCH_NCCL_TRACE_BUFFER_SIZE": "2000"}
+# Flight Recorder's switch. Later torches warn of torch 2.7's name for it.
+_RECORDER, _OLD_RECORDER = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
 
 
 class Nccl:
@@ -79,9 +81,14 @@ class Nccl:
         return compat.flight_recorder_dump()
 
 
+@functools.cache
+def _recorder_switch() -> str:
+    return _OLD_RECORDER if metadata.version("torch").startswith("2.7.") else _RECORDER
+
+
 def recording() -> dict[str, str]:
     """What switches Flight Recorder on, unless the user has chosen."""
-    return {} if _RECORDING.keys() & os.environ.keys() else _RECORDING
+    return {} if {_RECORDER, _OLD_RECORDER} & os.environ.keys() else {_recorder_switch(): "2000"}
 
 
 def rank_environment(rank: int, world_size: int, devices: Sequence[str]) -> dict[str, str]:

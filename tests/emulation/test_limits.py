@@ -136,7 +136,7 @@ def test_an_unchanged_script_runs_and_the_summary_has_each_ranks_peak(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result
     assert_expected_inline(
-        result.stdout + result.stderr,
+        re.sub(r".*\[Gloo\] Rank \d is connected.*\n", "", result.stdout + result.stderr),  # on some torches
         """\
 Peak memory allocated on emulated GPUs:
   rank 0  1.00 MiB
