@@ -1,5 +1,6 @@
 """Everything that depends on the torch version, chosen by probing where that is possible."""
 
+import functools
 import json
 import os
 import threading
@@ -22,7 +23,7 @@ GLOO_AVERAGES = bool(torch.__version__ >= "2.9")
 
 GLOO_GATHERS_ANY_ORDER = bool(torch.__version__ >= "2.8")
 
-_RECORDS_BY_DEFAULT = bool(torch.__version__ >= "2.9")
+RECORDS_BY_DEFAULT = bool(torch.__version__ >= "2.11")
 
 # The dispatch keys that a BackendSelect kernel hands a call on to.
 BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
@@ -63,6 +64,25 @@ def give_cpu_streams_events() -> None:
     stream: Any = torch.cpu.Stream
     if stream().record_event() is None:
         stream.record_event = lambda self, event=None: event or torch.cpu.Event()
+
+
+@functools.cache
+def mend_pipeline_greeting() -> None:
+    """On 2.9, stages first send each other an int64 and receive a float32. Neither is ever read."""
+    if not "2.9" <= torch.__version__ < "2.10":
+        return
+    from torch.distributed.pipelining.stage import _PipelineStageBase
+
+    stage: Any = _PipelineStageBase
+    greet = stage._get_init_p2p_neighbors_ops
+
+    def greet_in_floats(self: Any) -> Any:
+        messages = greet(self)
+        for message in messages:
+            message.tensor = message.tensor.float()
+        return messages
+
+    stage._get_init_p2p_neighbors_ops = greet_in_floats
 
 
 def reduce_op_name(boxed: Any) -> str:
@@ -121,7 +141,7 @@ def flight_recorders() -> dict[str, Callable[[bool, bool, bool], bytes]]:
     if hasattr(c10d, "_dump_fr_trace"):
         size = os.environ.get("TORCH_FR_BUFFER_SIZE", size)
     names = {"nccl": "_dump_nccl_trace", "gloo": "_dump_fr_trace"}
-    is_on = int(size) > 0 if size else _RECORDS_BY_DEFAULT
+    is_on = int(size) > 0 if size else RECORDS_BY_DEFAULT
     return {backend: getattr(c10d, name) for backend, name in names.items() if is_on and hasattr(c10d, name)}
 
 

@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
+from harness import compat
 from harness.emulation.communicator import Transfer
 
-_MODERN = torch.__version__ >= "2.8"
 _OURS = str(Path(__file__).parent)
 _now = functools.partial(time.time_ns)  # apart from the tests' mocks
 # c10 has other names than Python for these, and capitalises the rest.
@@ -49,7 +49,7 @@ class _Entry:
 def _ring() -> deque[_Entry]:
     """As in torch, its size is read once, at the first call."""
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
-    return deque(maxlen=max(int(size), 0) if size else 2000 * _MODERN)
+    return deque(maxlen=max(int(size), 0) if size else 2000 * compat.RECORDS_BY_DEFAULT)
 
 
 _logs: list["GroupLog"] = []
@@ -159,7 +159,7 @@ def _entries(only_active: bool | None) -> list[_Entry]:
 
 def _heading(number: type[int] | type[str]) -> dict[str, Any]:
     return {
-        "version": "2.10" if _MODERN else "2.4",
+        "version": "2.10" if torch.__version__ >= "2.8" else "2.4",
         "comm_lib_version": "emulated",
         "pg_config": {
             log.name: {"name": log.name, "desc": log.description, "ranks": str(log.members)} for log in _logs

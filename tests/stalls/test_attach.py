@@ -2,14 +2,17 @@
 
 import gc
 import json
+import pickle
 import threading
 import time
 import weakref
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import harness
+from harness import compat
 from tests.support.programs import ones, total, wait_until
 
 
@@ -142,3 +145,13 @@ def test_trouble_switches_it_off_with_one_line(trouble, capfd):
 def test_it_refuses_a_time_that_is_none(after):
     with pytest.raises(ValueError, match="seconds above 0"):
         harness.attach(after)
+
+
+def test_it_knows_whether_this_torch_records_by_default():
+    def program():
+        total()
+        dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace", None)
+        return "gloo" in compat.flight_recorders(), bool(dump and pickle.loads(dump()).get("entries"))
+
+    believed, found = unwatched(program)[0]
+    assert believed == found

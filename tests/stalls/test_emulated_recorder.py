@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 import pickle
 import weakref
 
@@ -62,15 +61,15 @@ def test_each_call_is_recorded_as_nccl_would():
 
 
 def dump_of_three_calls(name):
-    os.environ["TORCH_FR_BUFFER_SIZE"] = "2"
     for _ in range(3):
         dist.all_reduce(tensor := ones())
     tensor.item()
     return pickle.loads(getattr(C10D, name)())
 
 
-@pytest.mark.skipif(not hasattr(C10D, "_dump_fr_trace"), reason="this gloo has no Flight Recorder")
-def test_the_ring_wraps_and_has_torchs_own_keys():
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="this gloo's Flight Recorder is absent or older")
+def test_the_ring_wraps_and_has_torchs_own_keys(monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "2")
     (real,) = harness.run(dump_of_three_calls, "_dump_fr_trace", world_size=1, backend="gloo")
     (ours,) = harness.run(dump_of_three_calls, "_dump_nccl_trace", world_size=1, backend="emulated")
     assert [entry["record_id"] for entry in ours["entries"]] == [1, 2]

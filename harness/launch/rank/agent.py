@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from harness import backends, clock
+from harness import backends, clock, compat
 from harness.audit.rank.observer import Observer
 from harness.backends.knock_on import is_knock_on
 from harness.intercept import chain, tap
@@ -68,6 +68,7 @@ class Agent:
         self.backend.set_up(options, send)
         chain.on_broken[:] = [self._report_bug]
         mend_old_gloo()
+        compat.mend_pipeline_greeting()
         for interceptor in filter(None, self._interceptors):
             tap.add(interceptor)
         if self._observer:
