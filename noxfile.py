@@ -239,7 +239,10 @@ def composer(session: nox.Session) -> None:
 def versions(session: nox.Session, torch: str) -> None:
     """The version-bound tests on each torch. It is not part of `everything`, as each is a 6 GB install."""
     session.install("-e", ".[test]", f"torch=={torch}")
-    pytest(session, " ".join(VERSION_BOUND))
+    build_emulation(session)
+    pytest(session, " ".join([*VERSION_BOUND, "tests/distributed/test_interceptors.py", "tests/stalls"]))
+    emulation = [f"tests/emulation/test_{name}.py" for name in ("stream_races", "limits", "parallelisms")]
+    pytest(session, " ".join([*NEED_GPUS, *emulation]), "--ranks-backend=emulated", "-mnot composer")
 
 
 @nox.session
