@@ -88,6 +88,12 @@ def test_config_failure_is_the_failed_stage_alone():
     assert judge_config(evidence, "training").verdict == "skip"
 
 
+def test_cure_of_a_failed_stage_has_its_own_line():
+    stage = {"name": "mesh", "verdict": "failed", "detail": "It is flat.", "cure": "Apply the patch."}
+    evidence = Evidence(1, IMPORTED, stdout=json.dumps({"stages": [stage]}))
+    assert judge_config(evidence, None).detail == "mesh: It is flat.\nApply the patch."
+
+
 def test_config_that_check_refuses_is_wrong_input():
     outcome = judge_config(Evidence(2, log="Error: duplicate key\n"), None)
     assert (outcome.cause, "duplicate key" in outcome.detail) == ("wrong_probe", True)
