@@ -23,8 +23,6 @@ GLOO_AVERAGES = bool(torch.__version__ >= "2.9")
 
 GLOO_GATHERS_ANY_ORDER = bool(torch.__version__ >= "2.8")
 
-RECORDS_BY_DEFAULT = bool(torch.__version__ >= "2.11")
-
 # The dispatch keys that a BackendSelect kernel hands a call on to.
 BELOW_BACKEND_SELECT = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
@@ -141,7 +139,7 @@ def flight_recorders() -> dict[str, Callable[[bool, bool, bool], bytes]]:
     if hasattr(c10d, "_dump_fr_trace"):
         size = os.environ.get("TORCH_FR_BUFFER_SIZE", size)
     names = {"nccl": "_dump_nccl_trace", "gloo": "_dump_fr_trace"}
-    is_on = int(size) > 0 if size else RECORDS_BY_DEFAULT
+    is_on = int(size) > 0 if size else torch.__version__ >= "2.11"
     return {backend: getattr(c10d, name) for backend, name in names.items() if is_on and hasattr(c10d, name)}
 
 

@@ -18,10 +18,10 @@ from typing import Any
 
 import torch
 
-from harness import compat
 from harness.emulation.communicator import Transfer
 
 _OURS = str(Path(__file__).parent)
+_DEFAULT_SIZE = 2000 if torch.__version__ >= "2.11" else 0
 _now = functools.partial(time.time_ns)  # apart from the tests' mocks
 # c10 has other names than Python for these, and capitalises the rest.
 _SCALARS = {"float32": "Float", "float64": "Double", "float16": "Half", "bfloat16": "BFloat16"}
@@ -49,7 +49,7 @@ class _Entry:
 def _ring() -> deque[_Entry]:
     """As in torch, its size is read once, at the first call."""
     size = os.environ.get("TORCH_FR_BUFFER_SIZE") or os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE")
-    return deque(maxlen=max(int(size), 0) if size else 2000 * compat.RECORDS_BY_DEFAULT)
+    return deque(maxlen=max(int(size), 0) if size else _DEFAULT_SIZE)
 
 
 _logs: list["GroupLog"] = []
