@@ -1,11 +1,10 @@
 """The suite in place under two torchrun agents on loopback, each standing for a node."""
 
-import subprocess
 import xml.etree.ElementTree as ElementTree
 
 import pytest
 
-from tests.support.agents import Job, kill_tree
+from tests.support.agents import Job, kill_agent, kill_tree
 from tests.support.programs import wait_until
 
 HEAD = "import os, pathlib, time, pytest, torch, torch.distributed as dist, harness\n"
@@ -143,9 +142,7 @@ def test_a_hang_ends_the_job_at_the_deadline(start, sleeper):
     ("lost", "kill", "words"),
     [
         (1, kill_tree, "rank 1 of 2 went silent"),
-        pytest.param(
-            1, subprocess.Popen.kill, "rank 1 of 2 lost its torchrun agent", marks=pytest.mark.full_matrix
-        ),
+        pytest.param(1, kill_agent, "rank 1 of 2 lost its torchrun agent", marks=pytest.mark.full_matrix),
         pytest.param(0, kill_tree, "the first node is gone", marks=pytest.mark.full_matrix),
     ],
 )
