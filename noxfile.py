@@ -76,6 +76,7 @@ def install(session: nox.Session, *more: str) -> None:
 
 def install_with_composer(session: nox.Session) -> None:
     session.install("-e", ".[test,composer]")
+    session.run_install("python", "-c", "import composer")
 
 
 def build_emulation(session: nox.Session) -> None:
@@ -88,9 +89,9 @@ def pytest(session: nox.Session, folders: str, *arguments: str) -> None:
     session.run("python", "-m", "pytest", "-o", f"testpaths={folders}", *arguments, *session.posargs)
 
 
-def affordable(session: nox.Session, marks: str = "not releases") -> str:
+def affordable(session: nox.Session, *marks: str) -> str:
     """CI repeats the suite without its costly tests. Given any argument, a session leaves nothing out."""
-    return f"-m{marks}" if session.posargs else f"-m({marks}) and not costly"
+    return "-m" + " and ".join(marks if session.posargs else [*marks, "not costly"])
 
 
 @nox.session(venv_backend="none")
@@ -108,12 +109,13 @@ def everything(session: nox.Session) -> None:
 
     with ThreadPoolExecutor(1) as pool:
         later = "emulated", "tools", "oldest_pytest", "composer"
-        installs = pool.submit(beside, "--install-only", "-s", *later)
+        installs = [pool.submit(beside, "--install-only", "-s", name) for name in later]
         quick = pool.submit(beside, "-s", "lint", "unit")
         statuses = [in_turn("-s", "distributed", "wheel")]
-        installs.result()
-        statuses.append(in_turn("--no-install", "-s", *later))
-    for job in installs.result(), quick.result():
+        for name, installed in zip(later, installs, strict=True):
+            installed.result()
+            statuses.append(in_turn("--no-install", "-s", name))
+    for job in (each.result() for each in (*installs, quick)):
         print(job.stdout)
         statuses.append(job.returncode)
     if any(statuses):
@@ -159,9 +161,7 @@ def distributed(session: nox.Session) -> None:
     on_gpus = "--ranks-strict-gpu", f"--ranks-reports={REPORTS}"
     if Path("/dev/nvidiactl").exists() or any(word.endswith("nccl") for word in session.posargs):
         # Composer has a torch of its own, and so a session of its own.
-        session.notify(
-            "composer", [*on_gpus, f"--junitxml={REPORTS / 'composer.xml'}", "-mcomposer", *session.posargs]
-        )
+        session.notify("composer", [*on_gpus, f"--junitxml={REPORTS / 'composer.xml'}", *session.posargs])
     pytest(session, "tests/distributed", *on_gpus, f"--junitxml={REPORTS / 'junit.xml'}")
 
 
@@ -228,10 +228,12 @@ def composer(session: nox.Session) -> None:
     """Real Composer on its own torch 2.7. A test that skips for want of Composer fails here."""
     install_with_composer(session)
     build_emulation(session)
-    pytest(session, "tests", "--require-composer", affordable(session, "composer or releases"))
-    if session.posargs in ([], ["--full-matrix"]):
-        pytest(session, " ".join(VERSION_BOUND), affordable(session))
-        pytest(session, " ".join(NEED_GPUS), "--require-composer", "--ranks-backend=emulated")
+    if session.posargs not in ([], ["--full-matrix"]):
+        pytest(session, "tests", "--require-composer", "-mcomposer")
+        return
+    pytest(session, "tests", "--require-composer", affordable(session, "composer", "not nccl_only"))
+    pytest(session, " ".join(VERSION_BOUND), affordable(session))
+    pytest(session, " ".join(NEED_GPUS), "--require-composer", "--ranks-backend=emulated")
 
 
 @nox.session

@@ -44,7 +44,8 @@ def test_unknown_release_is_refused_with_its_neighbours(bench):
     assert "no release 1.5. The nearest are 1.0, 2.0" in done.stderr
 
 
-@pytest.mark.releases
+@pytest.mark.composer
+@pytest.mark.full_matrix
 def test_real_composer_release_that_refused_device_mesh(bench):
     bench.env = {**os.environ, "XDG_CACHE_HOME": bench.env["XDG_CACHE_HOME"]}
     result = bench.answer(

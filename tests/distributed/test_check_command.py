@@ -38,7 +38,7 @@ def verdicts(result):
     return {stage["name"]: stage["verdict"] for stage in json.loads(result.stdout)["stages"]}
 
 
-@pytest.mark.costly
+@pytest.mark.full_matrix
 @pytest.mark.subjects("reference", "composer-patched")
 def test_the_reported_config_passes(check, subject, request):
     result = check(EXAMPLE, "--subject", request.node.callspec.params["subject"], "--json")
@@ -115,14 +115,10 @@ fsdp_config: {sharding_strategy: FULL_SHARD, mixed_precision: PURE, activation_c
 """
 
 
-@pytest.mark.subjects("reference", "composer")
-@pytest.mark.parametrize(
-    ("init_device", "size", "batch"),
-    [("meta", 2, "passed"), pytest.param("mixed", 3, "failed", marks=pytest.mark.costly)],
-)
-def test_an_llm_foundry_config_gets_a_full_answer(check, subject, request, init_device, size, batch):
-    name = request.node.callspec.params["subject"]
-    result = check(FOUNDRY % init_device, f"--world-size={size}", f"--subject={name}", "--json")
+@pytest.mark.composer
+@pytest.mark.parametrize(("init_device", "size", "batch"), [("meta", 2, "passed"), ("mixed", 3, "failed")])
+def test_an_llm_foundry_config_gets_a_full_answer(check, init_device, size, batch):
+    result = check(FOUNDRY % init_device, f"--world-size={size}", "--json")
     stages = dict.fromkeys(["mesh", "warm groups", "training", "checkpoint"], "passed")
     assert verdicts(result) == stages | {"batch size": batch}, result.stdout
     assert result.exit_code == (batch == "failed")

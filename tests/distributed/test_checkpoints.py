@@ -52,7 +52,7 @@ def case(kind, optimizer, source, targets):
         marks = [pytest.mark.known_fault("tp optimizer" if source == "tp" else "ignored layout")]
     marks += [pytest.mark.subjects("reference")] if kind == "async" else []
     marks += [] if (kind, optimizer, source, targets) in COVERING else [pytest.mark.full_matrix]
-    marks += [pytest.mark.costly] if source in ("2x4", "strided", "tp") else []
+    marks += [pytest.mark.costly] if source in ("2x4", "strided", "tp") or kind == "async" else []
     plans = [PLANS[name] for name in dict.fromkeys([source, *targets])]
     name = f"{kind}-{optimizer}-{source}-to-{'+'.join(['itself', *targets])}"
     return pytest.param(kind, getattr(toy, optimizer), plans, id=name, marks=marks)
@@ -71,7 +71,7 @@ def test_it_resumes_in_new_ranks(subject, kind, optimizer, plans):
     [
         "sharded",
         pytest.param("async", marks=[pytest.mark.subjects("reference"), pytest.mark.full_matrix]),
-        "full",
+        pytest.param("full", marks=pytest.mark.costly),
         pytest.param("rank0", marks=pytest.mark.known_fault("unreadable monolith")),
     ],
 )

@@ -189,7 +189,9 @@ composer.Trainer(
 """
 
 
-@pytest.mark.parametrize("without", [[], ["gloo"]], ids=["whole", "without-gloo"])
+@pytest.mark.parametrize(
+    "without", [[], pytest.param(["gloo"], marks=pytest.mark.full_matrix)], ids=["whole", "without-gloo"]
+)
 def test_it_needs_no_harness_around_it(tmp_path, without):
     from harness.compat import GLOO_AVERAGES
 

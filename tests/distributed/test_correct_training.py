@@ -68,6 +68,7 @@ CORRECT = {
 }
 
 
+@pytest.mark.costly
 @pytest.mark.parametrize("case", CORRECT)
 def test_the_training_check_passes(case):
     plan, changes = CORRECT[case]

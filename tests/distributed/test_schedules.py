@@ -30,6 +30,6 @@ def failures(ranks, schedules):
 
 def test_a_rare_race_is_found_within_twenty_schedules_and_replayed(ranks):
     assert failures(ranks, [None] * 8) == []
-    found = failures(ranks, range(1, 21))
+    found = next((schedule for schedule in range(1, 21) if failures(ranks, [schedule])), None)
     assert found
-    assert len(failures(ranks, found[:1] * 10)) >= 9
+    assert len(failures(ranks, [found] * 10)) >= 9

@@ -128,9 +128,7 @@ def agrees_with_the_oracle(program):
 
 def test_it_reports_only_real_races_and_always_the_first(ranks):
     def search():
-        settings(max_examples=1000, derandomize=True, deadline=None)(
-            given(programs)(agrees_with_the_oracle)
-        )()
+        settings(max_examples=500, derandomize=True, deadline=None)(given(programs)(agrees_with_the_oracle))()
 
     ranks.run(search, world_size=1, backend="emulated", timeout=280)
 

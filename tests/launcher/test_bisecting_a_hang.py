@@ -1,5 +1,7 @@
 """A hang between real ranks, planted in a package's history."""
 
+import pytest
+
 from tests.bisect.toys import Bench, log_of
 
 REDUCE = """
@@ -24,6 +26,7 @@ def test_logging():
 """
 
 
+@pytest.mark.full_matrix
 def test_commit_that_makes_ranks_hang(tmp_path):
     bench = Bench(tmp_path)
     sound, hangs = (REDUCE.format(condition=condition) for condition in ("True", "dist.get_rank() == 0"))

@@ -25,7 +25,7 @@ def pytest_addoption(parser):
     group.addoption(
         "--require-composer", action="store_true", help="fail the tests that would skip for lack of it"
     )
-    group.addoption("--full-matrix", action="store_true", help="run every combination, not a covering subset")
+    group.addoption("--full-matrix", action="store_true", help="add every combination, and the slowest tests")
 
 
 def pytest_configure(config):
