@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from audit import auditing
 from emulation import emulating
+from floor import empty_hook, microseconds_a_collective, noting_hook
 from stalls import attaching, explaining
 from targets import meets
 from torch import nn
@@ -141,15 +142,6 @@ def scaling(full):
     )
 
 
-def microseconds_a_collective():
-    tensor = torch.zeros(1)
-    dist.all_reduce(tensor)  # the ranks start the clock together
-    start = time.perf_counter()
-    for _ in range(1000):
-        dist.all_reduce(tensor)
-    return (time.perf_counter() - start) / 1000 * 1e6
-
-
 def on_and_off(measure):
     """With the watch on and off. Each pair is taken back to back, so that drift falls on both."""
     pairs = [(measure(watch=True), measure(watch=False)) for _ in range(PAIRS)]
@@ -163,9 +155,15 @@ def watching(full):
     yield meets("added by the watch", 100 * (on / off - 1), 10, "%")
     for size in 1, 2:  # with more ranks than cores, each would also wait out its peers' overhead
         timed = functools.partial(harness.run, microseconds_a_collective, world_size=size, backend="gloo")
-        on, off = on_and_off(lambda watch, timed=timed: timed(watch=watch)[0])
-        print(f"an all_reduce in a world of {size}: {on:.0f} us watched, {off:.0f} us not")
-        yield meets("added by the watch", on - off, 100, " us")
+        ways = (None, False), (empty_hook, False), (noting_hook, False), (None, True)
+        rounds = [[timed(hook, watch=watch)[0] for hook, watch in ways] for _ in range(PAIRS)]
+        bare = statistics.median(times[0] for times in rounds)
+        empty, noting, watched = (
+            statistics.median(times[way] - times[0] for times in rounds) for way in (1, 2, 3)
+        )
+        print(f"an all_reduce in a world of {size}: {bare:.0f} us")
+        print(f"       added by an empty hook: {empty:.0f} us; by one that reads the call: {noting:.0f} us")
+        yield meets("added by the watch", watched, 100, " us")
 
 
 def verdicts(full):
