@@ -19,6 +19,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.dumps import hsdp, write
 
 CALLS, CULPRIT = 2000, 11
+TORCHFRTRACE = "torch.distributed.flight_recorder.fr_trace"  # nox shares torch, but not its scripts
 
 
 def seconds_a_step(attached):
@@ -62,7 +63,7 @@ def explaining(full):
             assert f"rank {CULPRIT} never came" in report, report
             print(f"{size} ranks: {taken[size]:.1f} s, {megabytes:.0f} MB, {len(report.splitlines())} lines")
             if size == 256:
-                peer, used, said = measured(Path(sys.executable).with_name("torchfrtrace"), folder)
+                peer, used, said = measured(sys.executable, "-m", TORCHFRTRACE, folder)
                 print(f"torchfrtrace: {peer:.1f} s, {used:.0f} MB. It says:")
                 print(
                     *[line for line in said.splitlines() if "Culprit" in line or "Not all" in line][:4],
