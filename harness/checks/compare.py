@@ -26,11 +26,11 @@ def unequal_replicas(by_rank: Sequence[Pieces], plan: MeshPlan, across_tp: bool 
         for rank in range(len(by_rank))
     ]
     for key in by_rank[0]:
-        first: dict[tuple[int, Box], tuple[int, Piece]] = {}
+        first: dict[tuple[int, Box, Box], tuple[int, Piece]] = {}
         pairs = []
         for rank, pieces in enumerate(by_rank):
             if piece := pieces.get(key):
-                other, twin = first.setdefault((columns[rank], piece.box), (rank, piece))
+                other, twin = first.setdefault((columns[rank], piece.block, piece.box), (rank, piece))
                 if not piece.same_bits(twin.values):
                     pairs.append((rank, other, largest(distance(piece.values, twin.values))))
         if pairs:

@@ -74,7 +74,7 @@ def _own_tensor_problems(key: Key, ours: list[Pieces], theirs: list[Pieces], oth
 
 
 def _bits(piece: Piece | None) -> object:
-    return piece and (piece.dtype, piece.shape, piece.box, piece.values.tobytes())
+    return piece and (piece.dtype, piece.shape, piece.block, piece.box, piece.values.tobytes())
 
 
 def _varying(by_rank: list[Pieces]) -> list[Key]:
@@ -82,9 +82,8 @@ def _varying(by_rank: list[Pieces]) -> list[Key]:
     varying = []
     for key in dict.fromkeys(key for pieces in by_rank for key in pieces if key.kind != WEIGHT):
         held = [pieces[key] for pieces in by_rank if key in pieces]
-        if len({piece.shape for piece in held}) > 1 or len(set(map(_bits, held))) > len(
-            {p.box for p in held}
-        ):
+        places = {(piece.block, piece.box) for piece in held}
+        if len({piece.shape for piece in held}) > 1 or len(set(map(_bits, held))) > len(places):
             varying.append(key)
     return varying
 

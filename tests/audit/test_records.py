@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from expecttest import assert_expected_inline
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import harness
@@ -19,8 +20,10 @@ from tests.support.loops import ROWS, adam, network
 from tests.support.programs import cold_mesh
 
 
-def program(wrap=DistributedDataParallel, dropout=0.0, scale=1, first=0, lost=None, save=None, load=None):
-    rank, size = dist.get_rank(), dist.get_world_size()
+def program(
+    wrap=DistributedDataParallel, dropout=0.0, scale=1, first=0, lost=None, save=None, load=None, tp=1
+):
+    rank, size = dist.get_rank() // tp, dist.get_world_size() // tp
     optimizer = adam(model := wrap(network(nn.Tanh(), nn.Dropout(dropout))))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
     parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
@@ -63,10 +66,23 @@ def hsdp(model):
     return fully_shard(model, mesh=cold_mesh(replicate=2, shard=2))
 
 
-@pytest.mark.parametrize("wrap", [DistributedDataParallel, hsdp, FullyShardedDataParallel])
-def test_no_wrapper_or_sharding_changes_a_record(one, tmp_path, wrap):
-    options = {"backend": "emulated"} if wrap is FullyShardedDataParallel else {}
-    result = diff(one, record(tmp_path, 4, options, wrap=wrap))
+def fsdp1_over_tp(model):
+    harness.warm_up(mesh := cold_mesh(shard=2, tensor=2))
+    parallelize_module(model, mesh["tensor"], {"0": ColwiseParallel(), "3": RowwiseParallel()})
+    return FullyShardedDataParallel(model, device_mesh=mesh["shard"], use_orig_params=True)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "options", "tp"),
+    [
+        (DistributedDataParallel, {}, 1),
+        (hsdp, {}, 1),
+        (FullyShardedDataParallel, {"backend": "emulated"}, 1),
+        (fsdp1_over_tp, {"backend": "emulated", "audit": True}, 2),
+    ],
+)
+def test_no_wrapper_or_sharding_changes_a_record(one, tmp_path, wrap, options, tp):
+    result = diff(one, record(tmp_path, 4, options, wrap=wrap, tp=tp))
     assert (result.exit_code, "in steps 1 to 6, within rounding" in result.output) == (0, True), result.output
     assert ("emulated" in result.output) == bool(options)
 

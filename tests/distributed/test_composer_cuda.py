@@ -32,6 +32,13 @@ def test_fsdp1_hybrid_shard_trains_like_one_process(subject):
     check_training(hybrid_shard(subject), HSDP, toy.workload(HSDP, max_grad_norm=0.05))
 
 
+@pytest.mark.subjects("composer")
+@pytest.mark.filterwarnings("ignore:First-use hazard")
+def test_fsdp1_with_tp_trains_like_one_process(subject):
+    plan = plan_mesh(4, tensor=2)
+    check_training(replace(subject, settings=Settings(fsdp_version=1)), plan, toy.workload(plan))
+
+
 @pytest.mark.parametrize("kind", ["full", "sharded"])
 def test_fsdp1_hybrid_shard_resumes(subject, kind):
     with saved_run(hybrid_shard(subject, state_dict_type=kind), HSDP, toy.workload(HSDP)) as saved:

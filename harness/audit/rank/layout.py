@@ -14,7 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
 from harness.audit.notes import Ranks
-from harness.audit.rank.shards import Shard, shard_of
+from harness.audit.pieces import Box
+from harness.audit.rank.shards import Shard, box_of, shard_of
 
 _WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
 
@@ -30,6 +31,7 @@ class Part(NamedTuple):
     adopted: bool = False  # its peers are only those of the parameters around it
     unreduced: bool = False  # FSDP2 is keeping back some of its gradient
     flat: tuple[tuple[int, ...], int, int, int] | None = None  # shape, offset in holder, start, stop
+    block: Box = ()  # the part of that shape that TP left for FSDP1 to flatten
 
     @property
     def is_hollow(self) -> bool:
@@ -41,7 +43,8 @@ class Part(NamedTuple):
         if self.flat is None or tensor.shape != self.holder.shape:
             return shard_of(tensor)
         shape, offset, start, stop = self.flat
-        return Shard(tensor.detach().reshape(-1)[offset : offset + stop - start], shape, ((start, stop),))
+        values = tensor.detach().reshape(-1)[offset : offset + stop - start]
+        return Shard(values, shape, ((start, stop),), block=self.block)
 
 
 @dataclass
@@ -151,13 +154,14 @@ def _fsdp1_parts(unit: Any, path: str) -> Iterator[Part]:
     sharded = unit._handle.uses_sharded_strategy
     across = getattr(unit, "_inter_node_pg", None) if sharded else unit.process_group
     copy_of = _lower(dist.get_process_group_ranks(across)) if across else None
-    for index, (name, shape, share) in enumerate(
-        zip(flat._fqns, flat._shapes, flat._shard_param_infos, strict=True)
+    for index, (name, shape, share, tp_spec) in enumerate(
+        zip(flat._fqns, flat._shapes, flat._shard_param_infos, flat._param_extensions, strict=True)
     ):
         start = share.intra_param_start_idx or 0
         holder, offset = (flat._params[index], 0) if flat._params else (flat, share.offset_in_shard or 0)
+        shape, block = (tp_spec.shape, box_of(tp_spec)) if tp_spec else (shape, ())
         span = tuple(shape), offset, start, start + (share.numel_in_shard or 0)
-        yield Part(path + plain_name(name), holder, peers, copy_of, flat=span)
+        yield Part(path + plain_name(name), holder, peers, copy_of, flat=span, block=block)
 
 
 def _fsdp2_groups(unit: Any) -> list[Any]:

@@ -21,12 +21,13 @@ class Shard(NamedTuple):
     shape: tuple[int, ...]
     box: Box
     term: tuple[int, ...] = ()
+    block: Box = ()
 
     def piece(self) -> Piece:
-        return Piece(as_array(self.values), str(self.values.dtype), self.shape, self.box, self.term)
+        return Piece(as_array(self.values), str(self.values.dtype), *self[1:])
 
     def mark(self) -> Mark:
-        values, place = self.values, (self.shape, self.box, self.term)
+        values, place = self.values, self[1:]
         if not values.is_floating_point() or values.element_size() == 1:
             return Mark(place, digest(values), float(values.to(torch.complex64).norm()), 0.0)
         norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
@@ -56,15 +57,16 @@ def _plain(tensor: Any) -> torch.Tensor:
     return plain if plain.layout is torch.strided else plain.to_dense()
 
 
-def splits_of(tensor: torch.Tensor) -> list[tuple[int, int]]:
+def splits_of(tensor: Any) -> list[tuple[int, int]]:
     """Each (mesh axis, tensor axis) of a split, in the order made. FSDP's strided one comes after TP's."""
-    placements: Sequence[Any] = tensor.placements if isinstance(tensor, DTensor) else ()
+    placements: Sequence[Any] = getattr(tensor, "placements", ())
     found = [(axis, placement) for axis, placement in enumerate(placements) if hasattr(placement, "dim")]
     found.sort(key=lambda pair: hasattr(pair[1], "split_factor"))
     return [(axis, placement.dim) for axis, placement in found]
 
 
 def box_of(tensor: Any) -> Box:
+    """This rank's part of a tensor, or of the one that a DTensor's spec describes."""
     box = [(0, size) for size in tensor.shape]
     for axis, dim in splits_of(tensor):
         start, stop = box[dim]

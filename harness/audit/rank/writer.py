@@ -56,7 +56,7 @@ class Writer:
                 arrays[folder.entry(key)] = (
                     values.astype(np.complex64) if values.dtype.kind == "c" else values
                 )
-            place = {"shape": piece.shape, "box": piece.box, "term": piece.term}
+            place = {"shape": piece.shape, "box": piece.box, "term": piece.term, "block": piece.block}
             index.append(
                 key._asdict() | place | {"dtype": piece.dtype, "checksum": zlib.crc32(values.tobytes())}
             )

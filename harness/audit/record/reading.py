@@ -119,7 +119,8 @@ class Record:
                     update.facts[rank], stored = json.loads(file.metadata()["step"]), set(file.keys())
                     for each in update.facts[rank].pop("pieces"):
                         key = Key(each["kind"], each["name"])
-                        place = tuple(each["shape"]), tuple(map(tuple, each["box"])), tuple(each["term"])
+                        box, block = (tuple(map(tuple, each[name])) for name in ("box", "block"))
+                        place = tuple(each["shape"]), box, tuple(each["term"]), block
                         values = file.get_tensor(folder.entry(key)) if folder.entry(key) in stored else None
                         piece = None if values is None else Piece(values, each["dtype"], *place)
                         held[key][rank] = piece, place, each["checksum"]
