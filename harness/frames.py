@@ -6,7 +6,6 @@ import os
 import re
 import sys
 import sysconfig
-import threading
 from collections.abc import Sequence
 from enum import Enum, auto
 from importlib.util import find_spec
@@ -67,8 +66,12 @@ def users_frames(frames: Sequence[Frame]) -> Site:
 def caller_of_backward() -> FrameType | None:
     """On a GPU, backward runs on a thread of autograd's, which has none of the user's frames."""
     frames = sys._current_frames()
-    del frames[threading.get_ident()]  # or the dict would be a cycle that holds the program's variables
-    return next((frame for frame in frames.values() if frame.f_code.co_name == "_engine_run_backward"), None)
+    try:
+        return next((frames[t] for t in frames if frames[t].f_code.co_name == "_engine_run_backward"), None)
+    finally:
+        # A probe may hold this frame while this holds the probe's. On torch 2.7, collecting such a cycle
+        # empties the gradients' DTensors. So no variable here may outlast the call with a frame in it.
+        frames.clear()
 
 
 def _frames_from(frame: FrameType | None, wanted: Origin | None = None) -> Site:
