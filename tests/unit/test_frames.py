@@ -18,7 +18,7 @@ def test_looking_for_backward_during_a_probe_keeps_none_of_the_programs_variable
         sys.setprofile(lambda frame, event, argument: seen.append(frame))
         caller_of_backward()
         sys.setprofile(None)
-        del seen
+        seen = None  # only the probe keeps the frames
         return weakref.ref(variable)
 
     gc.disable()
