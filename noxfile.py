@@ -242,7 +242,7 @@ def versions(session: nox.Session, torch: str) -> None:
     """The version-bound tests on each torch. It is not part of `everything`, as each is a 6 GB install."""
     session.install("-e", ".[test]", f"torch=={torch}")
     build_emulation(session)
-    pytest(session, " ".join([*VERSION_BOUND, "tests/distributed/test_interceptors.py", "tests/stalls"]))
+    pytest(session, " ".join([*VERSION_BOUND, "tests/distributed/test_interceptors.py", "tests/hangs"]))
     emulation = [f"tests/emulation/test_{name}.py" for name in ("stream_races", "limits", "parallelisms")]
     pytest(session, " ".join([*NEED_GPUS, *emulation]), "--ranks-backend=emulated", "-mnot composer")
 

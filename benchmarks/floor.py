@@ -6,7 +6,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from harness import compat
+from harness._torch import compat
 
 
 def empty_hook(call, *args):

@@ -8,10 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from harness.audit.record.api import assert_same_training
-    from harness.checks.api import assert_checkpoint_round_trips, assert_trains_like_one_process
-    from harness.checks.simulate import simulate
-    from harness.errors import (
+    from harness._util.errors import (
         ColdGroup,
         Deadlock,
         GpuWarning,
@@ -22,11 +19,16 @@ if TYPE_CHECKING:
         StreamRace,
         TrainingFault,
     )
+    from harness.composer.config.reader import load_plan
+    from harness.hangs.live.attach import attach
     from harness.intercept.warm import expect_warm_groups
-    from harness.launch.api import run
-    from harness.mesh import build_mesh, device, warm_up
-    from harness.plan import MeshPlan, PlanError, load_plan, plan_mesh
-    from harness.stalls.attach import attach
+    from harness.mesh.build import build_mesh, device, warm_up
+    from harness.mesh.degrees import plan_mesh
+    from harness.mesh.plan import MeshPlan, PlanError
+    from harness.runtime.api import run
+    from harness.training.audit.record.api import assert_same_training
+    from harness.training.checks.api import assert_checkpoint_round_trips, assert_trains_like_one_process
+    from harness.training.checks.simulate import simulate
 
 __version__ = "0.1.0"
 
@@ -57,10 +59,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "harness.audit.record.api": ("assert_same_training",),
-    "harness.checks.api": ("assert_checkpoint_round_trips", "assert_trains_like_one_process"),
-    "harness.checks.simulate": ("simulate",),
-    "harness.errors": (
+    "harness.training.audit.record.api": ("assert_same_training",),
+    "harness.training.checks.api": ("assert_checkpoint_round_trips", "assert_trains_like_one_process"),
+    "harness.training.checks.simulate": ("simulate",),
+    "harness._util.errors": (
         "ColdGroup",
         "Deadlock",
         "GpuWarning",
@@ -71,11 +73,13 @@ _HOMES = {
         "StreamRace",
         "TrainingFault",
     ),
-    "harness.launch.api": ("run",),
-    "harness.mesh": ("build_mesh", "device", "warm_up"),
+    "harness.runtime.api": ("run",),
+    "harness.mesh.build": ("build_mesh", "device", "warm_up"),
     "harness.intercept.warm": ("expect_warm_groups",),
-    "harness.plan": ("MeshPlan", "PlanError", "load_plan", "plan_mesh"),
-    "harness.stalls.attach": ("attach",),
+    "harness.mesh.plan": ("MeshPlan", "PlanError"),
+    "harness.mesh.degrees": ("plan_mesh",),
+    "harness.composer.config.reader": ("load_plan",),
+    "harness.hangs.live.attach": ("attach",),
 }
 
 

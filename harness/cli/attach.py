@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from harness.launch.rank.script import run_script
+from harness.runtime.rank.script import run_script
 
 
 @click.command("attach", context_settings={"allow_interspersed_args": False})
@@ -20,7 +20,7 @@ def command(after: float, abort: bool, module: bool, script: str, arguments: tup
 
     Give it to the job's own launcher: torchrun ... -m harness attach train.py ARGS
     """
-    from harness.stalls.attach import attach
+    from harness.hangs.live.attach import attach
 
     if not module and not Path(script).is_file():
         raise click.UsageError(f"there is no script {script!r}; for a module, use -m")

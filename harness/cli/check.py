@@ -9,12 +9,12 @@ from collections.abc import Iterator
 import click
 from rich.console import Console
 
-from harness import backends
+from harness._util.errors import BackendUnavailable
 from harness.cli.config_options import InputError, config_options, describe, print_warnings
-from harness.errors import BackendUnavailable
-from harness.launch.limits import max_ranks
-from harness.plan import Config
-from harness.subjects import SUBJECTS, composer_is_installed
+from harness.composer.config.model import Config
+from harness.composer.subjects import SUBJECTS, composer_is_installed
+from harness.runtime import backends
+from harness.runtime.limits import max_ranks
 
 
 @click.command("check")
@@ -81,7 +81,7 @@ def command(
 
     with contextlib.redirect_stdout(sys.stderr):  # whatever the ranks print is no result
         with _progress("importing torch"):
-            from harness.preflight.stages import check_config
+            from harness.composer.check.stages import check_config
         try:
             report = check_config(config, subject, _progress, limit, timeout, backend)
         except BackendUnavailable as error:

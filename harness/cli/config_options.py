@@ -6,7 +6,9 @@ from typing import Any
 
 import click
 
-from harness.plan import Config, PlanError, read_config
+from harness.composer.config.model import Config
+from harness.composer.config.reader import read_config
+from harness.mesh.plan import PlanError
 
 _PARAMETERS = [
     click.argument("path", metavar="CONFIG", type=click.Path()),

@@ -9,8 +9,8 @@ import click
 from rich.console import Console
 from rich.progress import track
 
-from harness.stalls.explanation import explain
-from harness.stalls.folder import read_folder
+from harness.hangs.dumps.explanation import explain
+from harness.hangs.dumps.folder import read_folder
 
 _STATUSES = {"none": 0, "inconclusive": 3}
 

@@ -5,8 +5,8 @@ import json
 import click
 
 from harness.cli.config_options import config_options, describe, print_warnings
-from harness.plan import Config
-from harness.plan.picture import draw
+from harness.composer.config.model import Config
+from harness.mesh.picture import draw
 
 
 @click.command("plan")

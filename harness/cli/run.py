@@ -8,16 +8,15 @@ from typing import Any
 
 import click
 
-from harness import backends
-from harness.emulation.sizes import in_units
-from harness.errors import BackendUnavailable, NothingAudited, RunError
-from harness.launch.api import launch
-from harness.launch.caller import Caller, calling
-from harness.launch.local.launcher import LocalLauncher
-from harness.launch.options import FLAGGED, SWITCH, WORDS, Option, Options
-from harness.launch.outcome import RunOutcome
-from harness.launch.rank.script import run_script
-from harness.wording import name_ranks, rank_table
+from harness._util.errors import BackendUnavailable, NothingAudited, RunError
+from harness._util.wording import in_units, name_ranks, rank_table
+from harness.runtime import backends
+from harness.runtime.api import launch
+from harness.runtime.caller import Caller, calling
+from harness.runtime.local.launcher import LocalLauncher
+from harness.runtime.options import FLAGGED, SWITCH, WORDS, Option, Options
+from harness.runtime.outcome import RunOutcome
+from harness.runtime.rank.script import run_script
 
 
 class _Command(Caller):

@@ -1,4 +1,4 @@
-"""Makes FSDP2 with HSDP correct in the installed Composer.
+"""All that we know of Composer. `patch` makes FSDP2 with HSDP correct in the installed one.
 
     import harness.composer
 
@@ -10,24 +10,8 @@ Each part of the patch is a list of edits to Composer's attributes. Only `new_fo
 from collections.abc import Iterable
 from contextlib import ExitStack
 
-from harness.composer import checkpoints, config, gradients, meshes, weights
-from harness.composer.edits import apply, recognise
-
 __all__ = ["patch", "unpatch"]
 
-_PARTS = {
-    "mesh": [*config.EDITS, meshes.PLANNED_MESH],
-    "warm_up": meshes.WARM_UP,
-    "gloo": [meshes.GLOO],
-    "rank0_load": [weights.RANK0_LOAD],
-    "equal_replicas": weights.EQUAL_REPLICAS,
-    "root_gradients": [gradients.ROOT_GRADIENTS],
-    "tp_optimizer": [gradients.TP_OPTIMIZER],
-    "mixed_meshes": gradients.MIXED_MESHES,
-    "sharded_save": checkpoints.SHARDED_SAVE,
-    "new_folder": checkpoints.NEW_FOLDER,
-    "load_errors": checkpoints.LOAD_ERRORS,
-}
 _undo = ExitStack()
 
 
@@ -37,11 +21,14 @@ def patch(*, without: Iterable[str] = ()) -> None:
     `without` names parts to leave out. Raises ImportError if there is no Composer, and RuntimeError
     if its internals are not the ones that the patch was written for. Composer is then unchanged.
     """
+    from harness.composer.fixes import PARTS  # here, so that reading a config needs no torch
+    from harness.composer.fixes.edits import apply, recognise
+
     left_out = {without} if isinstance(without, str) else set(without)
-    if unknown := sorted(left_out - _PARTS.keys()):
-        raise ValueError(f"The patch has no part {unknown[0]!r}. Its parts are {', '.join(_PARTS)}.")
+    if unknown := sorted(left_out - PARTS.keys()):
+        raise ValueError(f"The patch has no part {unknown[0]!r}. Its parts are {', '.join(PARTS)}.")
     unpatch()
-    edits = [edit for name, part in _PARTS.items() if name not in left_out for edit in part]
+    edits = [edit for name, part in PARTS.items() if name not in left_out for edit in part]
     recognise(edits)
     for edit in edits:
         _undo.enter_context(apply(edit))

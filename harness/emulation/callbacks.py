@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from harness._util.wording import in_units
 from harness.emulation import runtime
 from harness.emulation.attention import choose_attention
 from harness.emulation.nccl import Group as make_group
 from harness.emulation.runtime import Access, Line, StreamOwner, native, stream_owners
-from harness.emulation.sizes import in_units
 from harness.emulation.unsupported import refuse
 from harness.emulation.workers import run_later
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map
 
-from harness import compat
+from harness._torch import compat
 from harness.intercept import chain, tap
 from harness.intercept.signatures import OPS
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from harness import compat
-from harness.backends.protocol import Transport
-from harness.calls import POINT_TO_POINT
-from harness.frames import Site
+from harness._torch import compat
+from harness._torch.transports import Transport
+from harness._util.calls import POINT_TO_POINT
+from harness._util.frames import Site
 from harness.intercept.groups import Group
 from harness.intercept.signatures import Signature
 

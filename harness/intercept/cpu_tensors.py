@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness.errors import Finding, GpuWarning
-from harness.frames import show_site
+from harness._util.errors import Finding, GpuWarning
+from harness._util.frames import show_site
 from harness.intercept import chain
 
 _twins: "weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup]" = weakref.WeakKeyDictionary()

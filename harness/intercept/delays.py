@@ -4,7 +4,7 @@ import random
 import threading
 from collections import Counter
 
-from harness import clock
+from harness._util import clock
 from harness.intercept import chain
 
 # Far apart next to the operating system's noise, so that a seed gives the same order again.

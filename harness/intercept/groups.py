@@ -10,9 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from harness.backends.choice import transport_of
-from harness.backends.protocol import Transport
-from harness.calls import group_label
+from harness._torch.transports import Transport, transport_of
+from harness._util.calls import group_label
 
 
 @dataclass(eq=False)

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from harness import compat
-from harness.calls import POINT_TO_POINT
+from harness._torch import compat
+from harness._util.calls import POINT_TO_POINT
 from harness.intercept import chain
 from harness.intercept.chain import Use
 

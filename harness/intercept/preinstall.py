@@ -2,7 +2,7 @@
 
 import sys
 
-from harness import frames
+from harness._util import frames
 from harness.intercept import tap
 
 tap.install()

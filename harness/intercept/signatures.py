@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from harness import compat
-from harness.calls import GAPS, POINT_TO_POINT, ROW_MAJOR, Splits, Terms
+from harness._torch import compat
+from harness._util.calls import GAPS, POINT_TO_POINT, ROW_MAJOR, Splits, Terms
 
 # The op, its public name, and the argument whose size is the same on every member.
 OPS = {

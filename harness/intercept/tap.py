@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from harness import compat
-from harness.calls import POINT_TO_POINT, group_label
-from harness.frames import caller_of_backward, site_of
+from harness._torch import compat
+from harness._util.calls import POINT_TO_POINT, group_label
+from harness._util.frames import caller_of_backward, site_of
 from harness.intercept import chain, groups
 from harness.intercept.chain import Creation, Interceptor, Use
 from harness.intercept.signatures import OPS, Signature, signature

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness.errors import ColdGroup, RunError
-from harness.frames import show_site
+from harness._util.errors import ColdGroup, RunError
+from harness._util.frames import show_site
+from harness._util.wording import spans
 from harness.intercept import chain, tap
-from harness.wording import spans
 
 open_blocks = 0  # ranks that are launched inside one get a block of their own
 

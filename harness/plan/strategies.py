@@ -14,8 +14,8 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from harness.plan.infer import plan_mesh
-from harness.plan.model import MAX_WORLD_SIZE, REPLICATE, SHARD, TENSOR, MeshPlan
+from harness.mesh.degrees import plan_mesh
+from harness.mesh.plan import MAX_WORLD_SIZE, REPLICATE, SHARD, TENSOR, MeshPlan
 
 __all__ = ["degrees", "grid_plans", "invalid_degrees", "plans", "valid_degrees"]
 

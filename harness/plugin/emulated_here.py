@@ -7,11 +7,11 @@ from collections.abc import Generator
 
 import pytest
 
-from harness import backends
-from harness.errors import BackendUnavailable, Finding, RunError
-from harness.launch.caller import current
-from harness.launch.options import Options
-from harness.launch.outcome import RunOutcome
+from harness._util.errors import BackendUnavailable, Finding, RunError
+from harness.runtime import backends
+from harness.runtime.caller import current
+from harness.runtime.options import Options
+from harness.runtime.outcome import RunOutcome
 
 
 class EmulatedHere:

@@ -19,7 +19,7 @@ class Ranks:
     def run(self, function: Callable[..., _Value], /, *args: Any, **settings: Any) -> list[_Value]:
         """`harness.run`: call the function on fresh ranks, and return its values by rank."""
         __tracebackhide__ = True
-        from harness.launch.api import run
+        from harness.runtime.api import run
 
         return run(function, *args, **settings)
 

@@ -14,17 +14,18 @@ from typing import Any
 
 import pytest
 
-from harness import backends, clock
-from harness.errors import BackendUnavailable, WrongHardware
-from harness.launch.messages import Failed
-from harness.launch.options import Options
-from harness.launch.outcome import RunOutcome
-from harness.launch.torchrun.cluster import Cluster
-from harness.launch.torchrun.launcher import TorchrunLauncher
+from harness._util import clock
+from harness._util.errors import BackendUnavailable, WrongHardware
+from harness._util.wording import fold, name_ranks
 from harness.plugin import fixtures, marked, marks, phases, settings
 from harness.plugin.item_caller import CALLER, ItemCaller
 from harness.plugin.rank_side import Runner, share_hypothesis_seed
-from harness.wording import fold, name_ranks
+from harness.runtime import backends
+from harness.runtime.messages import Failed
+from harness.runtime.options import Options
+from harness.runtime.outcome import RunOutcome
+from harness.runtime.torchrun.cluster import Cluster
+from harness.runtime.torchrun.launcher import TorchrunLauncher
 
 
 class InPlace(Runner):

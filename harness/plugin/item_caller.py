@@ -12,12 +12,12 @@ from typing import Any
 
 import pytest
 
-from harness.backends.choice import Placement
-from harness.errors import TooFewGpus, WrongHardware
-from harness.launch.caller import Caller
-from harness.launch.options import FLAGGED, Options
-from harness.launch.outcome import RunOutcome
+from harness._util.errors import TooFewGpus, WrongHardware
 from harness.plugin import marks, settings
+from harness.runtime.backends.choice import Placement
+from harness.runtime.caller import Caller
+from harness.runtime.options import FLAGGED, Options
+from harness.runtime.outcome import RunOutcome
 
 # Beside the backends' names in a report's `ranks_backends`, which xdist carries over.
 FELL_BACK, TOO_FEW_GPUS, AUDITED = "fallback", "skipped", "audited"

@@ -9,13 +9,13 @@ from typing import Any
 
 import pytest
 
-from harness.launch import api
-from harness.launch.caller import Caller, current
-from harness.launch.local import server_pool
-from harness.launch.local.launcher import LocalLauncher, preloads
-from harness.launch.options import Options
-from harness.launch.outcome import RunOutcome
 from harness.plugin import marks, phases, rank_side
+from harness.runtime import api
+from harness.runtime.caller import Caller, current
+from harness.runtime.local import server_pool
+from harness.runtime.local.launcher import LocalLauncher, preloads
+from harness.runtime.options import Options
+from harness.runtime.outcome import RunOutcome
 
 _SESSION = pytest.StashKey[str]()
 _CANNOT_FORK = pytest.StashKey[server_pool.Pool]()

@@ -6,9 +6,9 @@ from typing import Any
 
 import pytest
 
-from harness import backends
-from harness.frames import Origin, origin
+from harness._util.frames import Origin, origin
 from harness.plugin import settings
+from harness.runtime import backends
 
 SIZE, SCHEDULE = "_ranks_world_size", "_ranks_schedule"  # the hidden parameters
 # In a suite that was written for a launcher: the size that this process already has. Such tests stay here.

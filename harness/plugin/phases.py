@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import pytest
 from _pytest._code.code import ReprEntryNative, ReprExceptionInfo, ReprFileLocation, ReprTraceback
 
-from harness import clock
-from harness.backends.knock_on import is_knock_on
-from harness.errors import RunError
-from harness.launch import pickling
-from harness.launch.messages import Died, Excuse, Failed
-from harness.launch.outcome import RunOutcome
-from harness.wording import name_ranks
+from harness._torch.knock_on import is_knock_on
+from harness._util import clock
+from harness._util.errors import RunError
+from harness._util.wording import name_ranks
+from harness.runtime import pickling
+from harness.runtime.messages import Died, Excuse, Failed
+from harness.runtime.outcome import RunOutcome
 
 _WEIGHTS = [None, Excuse.XFAILED, Excuse.SKIPPED, Excuse.EXITED]  # whose report stands for the test
 _PHASES = {"setup": " in set-up", "teardown": " in teardown"}

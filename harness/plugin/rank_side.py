@@ -18,12 +18,12 @@ import pytest
 from _pytest.assertion.rewrite import AssertionRewritingHook
 from _pytest.runner import runtestprotocol
 
-from harness.launch import pickling
-from harness.launch.local import fork_server
-from harness.launch.local.wire import Channel
-from harness.launch.messages import Failed, Ready
-from harness.launch.rank import exiting
 from harness.plugin import fixtures, phases, settings
+from harness.runtime import pickling
+from harness.runtime.local import fork_server
+from harness.runtime.local.wire import Channel
+from harness.runtime.messages import Failed, Ready
+from harness.runtime.rank import exiting
 
 SERVE = f"{__name__}:collect_and_serve"
 
@@ -165,7 +165,7 @@ class _RankSide(Runner):
         return True
 
     def pytest_exception_interact(self, call: pytest.CallInfo[Any]) -> None:
-        from harness.launch.rank import agent
+        from harness.runtime.rank import agent
 
         if agent.current and call.excinfo:
             agent.current.post_mortem(call.excinfo.value)
@@ -179,7 +179,7 @@ class _RankSide(Runner):
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
-        from harness.launch.rank import agent
+        from harness.runtime.rank import agent
 
         assert agent.current
         self._leavings = self.run(item, None, agent.current.fail)

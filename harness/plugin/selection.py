@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from harness.frames import Origin, origin
+from harness._util.frames import Origin, origin
 from harness.plugin import marks
 
 _READS_THE_SIZE = re.compile(r"WORLD_SIZE|\bget_world_size\(")

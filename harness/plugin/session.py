@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from harness.launch.caller import calling
 from harness.plugin import marks, settings
 from harness.plugin.item_caller import CALLER, ItemCaller
+from harness.runtime.caller import calling
 
 if TYPE_CHECKING:
     from harness.plugin.in_place import InPlace

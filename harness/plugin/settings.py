@@ -4,7 +4,7 @@ from typing import Any
 
 import pytest
 
-from harness.launch.options import FLAGGED, SWITCH, WORDS, Option, Options
+from harness.runtime.options import FLAGGED, SWITCH, WORDS, Option, Options
 
 RANK_SIDE = "mesh-harness-rank-side"  # the plugin that is there only in the ranks' own pytest
 _SUBJECTS = "The implementation under test: reference, composer or composer-patched. Default: all."

@@ -6,11 +6,11 @@ from typing import Any
 
 import pytest
 
-from harness.backends import choice
-from harness.backends.flight_recorder import FOLDER_SETTING
-from harness.errors import BackendUnavailable
+from harness._util.errors import BackendUnavailable
 from harness.plugin import marks, settings
 from harness.plugin.item_caller import AUDITED, FELL_BACK, TOO_FEW_GPUS
+from harness.runtime.backends import choice
+from harness.runtime.backends.flight_recorder import FOLDER_SETTING
 
 
 class Summary:

@@ -15,11 +15,12 @@ from torch.distributed.device_mesh import DeviceMesh
 import harness
 import harness.composer
 from harness import plan_mesh
-from harness.checks import toy
-from harness.plan import REPLICATE, SHARD, TENSOR
-from harness.subjects import Settings, make_subject
-from harness.subjects.composer import as_composer_model, composer_device
-from harness.subjects.loop import part_of
+from harness.composer.subject import as_composer_model, composer_device
+from harness.composer.subjects import make_subject
+from harness.mesh.plan import REPLICATE, SHARD, TENSOR
+from harness.training.checks import toy
+from harness.training.subjects.loop import part_of
+from harness.training.subjects.protocol import Settings
 
 pytestmark = pytest.mark.composer
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hsdp-2x4.yaml"
@@ -193,7 +194,7 @@ composer.Trainer(
     "without", [[], pytest.param(["gloo"], marks=pytest.mark.full_matrix)], ids=["whole", "without-gloo"]
 )
 def test_it_needs_no_harness_around_it(tmp_path, without):
-    from harness.compat import GLOO_AVERAGES
+    from harness._torch.compat import GLOO_AVERAGES
 
     (tmp_path / "train.py").write_text(OUTSIDE)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 import harness
-from harness.watch import watcher
+from harness.hangs import watcher
 from tests.support.programs import assert_names_its_lines, cold_mesh, total
 
 

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 import harness
-from harness.watch.rank import tasks
+from harness.hangs.rank import tasks
 from tests.support.programs import assert_names_its_lines, cold_mesh, ones, total
 
 HANGS = []

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import harness
-from harness.backends import gpus
-from harness.watch.rank import device_waits
+from harness.hangs.rank import device_waits
+from harness.runtime.backends import gpus
 from tests.support.programs import assert_names_its_lines, ones, total
 
 STARTS = 20

@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from harness.watch import watcher
+from harness.hangs import watcher
 from tests.support.programs import cold_mesh, ones, total
 
 PAUSE = 1.2

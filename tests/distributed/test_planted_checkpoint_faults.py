@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 import harness
 from harness import plan_mesh
-from harness.clipping import local
+from harness.mesh.gradients import local
 from tests.support.net import JOB, Net
 
 FLAT = plan_mesh(2)

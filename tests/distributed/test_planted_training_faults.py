@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import harness
 from harness import plan_mesh
-from harness.plan import REPLICATE, SHARD, TENSOR
+from harness.mesh.plan import REPLICATE, SHARD, TENSOR
 from tests.support.net import JOB, Net, shard
 
 FLAT, HSDP, REPLICAS = plan_mesh(2), plan_mesh(4, 2), plan_mesh(2, 2)

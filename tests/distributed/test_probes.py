@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from harness.watch.watcher import Watcher
+from harness.hangs.watcher import Watcher
 from tests.support.programs import cold_mesh, ones, wait_until
 
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import harness
-from harness import compat
+from harness._torch import compat
 from harness.intercept import chain
 from harness.intercept.average import AverageBySumming
 

@@ -6,7 +6,7 @@ from torch.distributed.fsdp import fully_shard
 
 import harness
 from harness import plan_mesh
-from harness.plan import REPLICATE, SHARD, TENSOR
+from harness.mesh.plan import REPLICATE, SHARD, TENSOR
 
 
 def test_the_largest_world_on_three_axes():

@@ -104,7 +104,7 @@ def test_it_needs_neither_pytest_nor_the_launcher():
 import sys, torch.distributed as dist, harness
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 harness.warm_up(harness.build_mesh(harness.plan_mesh(1)))
-unwanted = "pytest", "harness.launch", "harness.watch", "harness.intercept"
+unwanted = "pytest", "harness.runtime", "harness.hangs", "harness.intercept"
 print([name for name in sys.modules if name.startswith(unwanted)])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1] == "[]"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from harness import plan_mesh
-from harness.checks import toy
-from harness.checks.training import check_training, check_warm_groups
+from harness.training.checks import toy
+from harness.training.checks.training import check_training, check_warm_groups
 from tests.support.subjects import configured
 
 PLANS = {

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness._util.errors import BackendUnavailable
 from harness.emulation import build
-from harness.errors import BackendUnavailable
 
 
 @pytest.fixture

@@ -242,7 +242,7 @@ def test_a_module_that_is_unsafe_to_fork_is_collected_on_each_rank(pytester, run
     pytester.makepyfile(
         f"""{HEAD}
 IMPORTED_BY = os.getpid()
-if "harness.launch.local.rank_main" in sys.modules:  # not in the caller, which is this suite
+if "harness.runtime.local.rank_main" in sys.modules:  # not in the caller, which is this suite
     threading.Thread(target=time.sleep, args=(30,), daemon=True).start()
 
 @pytest.mark.world_size(2)

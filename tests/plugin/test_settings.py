@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from harness.backends import gpus
+from harness.runtime.backends import gpus
 
 RACE = """
 import pytest, torch, torch.distributed as dist

@@ -105,4 +105,4 @@ def test_without_composer_it_says_how_to_get_it(monkeypatch):
 def test_it_imports_nothing_that_a_production_job_lacks():
     code = f"import sys, {harness.composer.__name__}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert not {"pytest", "hypothesis", "harness.launch", "composer"} & set(loaded.split())
+    assert not {"pytest", "hypothesis", "harness.runtime", "composer"} & set(loaded.split())

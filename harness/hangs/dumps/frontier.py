@@ -1,0 +1,143 @@
+"""Picks out of the ranks' histories the few calls that matter: where they part, and where they stop."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from harness._util.calls import compact
+from harness.hangs.dumps.history import End, History, Lane
+from harness.hangs.judge.ledger import Ledger
+from harness.hangs.records import Call, Queued
+
+_MOST_POSITIONS = 8  # of one lane: what is queued behind these adds nothing
+
+
+@dataclass
+class Frontier:
+    ledger: Ledger = field(default_factory=Ledger)
+    queued: dict[int, list[Queued]] = field(default_factory=lambda: defaultdict(list))
+    guessed: set[str] = field(default_factory=set)  # groups whose members are only those seen to use them
+    forgetful: set[int] = field(default_factory=set)  # ranks that may have come to a call, and dropped it
+    apart: bool = False  # ranks stop at different calls, but none is seen to wait
+
+
+def frontier_of(histories: Mapping[int, History], world_size: int, held: Collection[int] | None) -> Frontier:
+    """`held` are the ranks that are seen to wait, or to have failed in a call. Dumps do not say."""
+    frontier, lanes, latest = Frontier(), defaultdict[str, dict[int, Lane]](dict), dict[int, Call]()
+    for rank, history in sorted(histories.items()):
+        for key, lane in history.lanes.items():
+            lanes[key][rank] = lane
+    members = {key: _members(by_rank, world_size, frontier) for key, by_rank in lanes.items()}
+    for key, by_rank in lanes.items():
+        for rank, lane in by_rank.items():
+            if rank not in latest or lane.numbers[-1] > latest[rank].number:
+                latest[rank] = _call(rank, key, lane, lane.last, members[key])
+
+    meetings, waiting = [], defaultdict[int, list[Call]](list)
+    for key, by_rank in lanes.items():
+        absent = [rank for rank in members[key] if rank in histories and rank not in by_rank]
+        reached = 0 if absent else min(lane.last for lane in by_rank.values())
+        # A live rank's last call is taken to be open only if a silent member may have missed it.
+        may_be_open = held is None or len(by_rank) + len(absent) < len(members[key])
+        open_at = {
+            rank: _unfinished(
+                lane,
+                reached,
+                may_be_open and latest[rank].lane == key,
+                None if held is None else rank in held,
+            )
+            for rank, lane in by_rank.items()
+        }
+        positions = sorted({position for each in open_at.values() for position in each})[:_MOST_POSITIONS]
+        forgetful = [rank for rank in absent if histories[rank].wrapped]
+        if not positions:
+            frontier.apart |= not forgetful and any(lane.last > reached for lane in by_rank.values())
+        elif len(by_rank) == len(members[key]):
+            positions += _drift(by_rank, positions[0])
+        elif held is None:
+            frontier.forgetful.update(forgetful)
+        for position in sorted({*_disagreement(by_rank), *positions}):
+            there = {rank: lane for rank, lane in by_rank.items() if position <= lane.last}
+            meetings.append([_call(rank, key, lane, position, members[key]) for rank, lane in there.items()])
+            for call in meetings[-1]:
+                if position in open_at[call.rank]:
+                    waiting[call.rank].append(call)
+
+    for calls in sorted(meetings, key=lambda calls: max(call.number for call in calls)):
+        for call in calls:
+            frontier.ledger.add(call)
+    frontier.ledger.latest = latest
+    for rank, calls in waiting.items():
+        frontier.queued[rank] = list(_in_line(sorted(calls, key=lambda call: call.number), frontier.ledger))
+    return frontier
+
+
+def _members(by_rank: Mapping[int, Lane], world_size: int, frontier: Frontier) -> Sequence[int]:
+    lane = next(iter(by_rank.values()))
+    if lane.members:
+        return lane.members
+    if lane.group == "world":
+        return range(world_size)
+    frontier.guessed.add(lane.group)
+    return compact(list(by_rank))
+
+
+def _call(rank: int, key: str, lane: Lane, position: int, members: Sequence[int]) -> Call:
+    if (index := position - lane.first) < 0:  # it came, but has since dropped the record
+        return Call(rank, 0, key, position, members, "a call", lane.group)
+    op, terms, site, needs_all, first_use = lane.shapes[index]
+    number = lane.numbers[index]
+    return Call(
+        rank, number, key, position, members, op, lane.group, terms, site, needs_all, first_use, lane.queued
+    )
+
+
+def _unfinished(lane: Lane, reached: int, is_latest: bool, is_held: bool | None) -> list[int]:
+    """`reached` is the last position that every member which answers has come to."""
+    if (index := lane.ends.find(End.UNFINISHED)) >= 0:
+        found = [
+            at for at in range(index, len(lane.ends))[:_MOST_POSITIONS] if lane.ends[at] == End.UNFINISHED
+        ]
+        return [lane.first + at for at in found]
+    if lane.ends[-1] != End.UNKNOWN:
+        return []
+    if is_held is None:  # a rank that times out makes no further call, and is one ahead of the absent
+        return [lane.last] * (is_latest and lane.last == reached + 1 and lane.shapes[-1].needs_all)
+    ahead = list(range(max(reached + 1, lane.first), lane.last + 1)[:_MOST_POSITIONS])
+    return (ahead or [lane.last] * is_latest) if is_held else []
+
+
+def _disagreement(by_rank: Mapping[int, Lane]) -> list[int]:
+    """The first position at which members have different terms."""
+    distinct = {(lane.first, *map(id, lane.shapes)): lane for lane in by_rank.values()}
+    terms: dict[int, object] = {}
+    return sorted(
+        position
+        for lane in distinct.values()
+        for position, shape in enumerate(lane.shapes, lane.first)
+        if shape.terms and terms.setdefault(position, shape.terms) != shape.terms
+    )[:1]
+
+
+def _drift(by_rank: Mapping[int, Lane], stop: int) -> list[int]:
+    """Where the members began to meet from different lines, if they have done so ever since."""
+    start, oldest = stop, max(lane.first for lane in by_rank.values())
+    if stop > min(lane.last for lane in by_rank.values()) + 1:
+        return []
+    while (
+        start > oldest
+        and len({lane.shapes[start - 1 - lane.first].site[:1] for lane in by_rank.values()}) > 1
+    ):
+        start -= 1
+    return [start] * (start < stop)
+
+
+def _in_line(calls: list[Call], ledger: Ledger) -> Iterator[Queued]:
+    """No record has the streams. A call that all have made, and that does not end, is behind another."""
+    last_in: dict[str, int] = {}
+    for index, call in enumerate(calls):
+        before = last_in.get(call.lane) or (
+            index and call.slot not in ledger.open and calls[index - 1].number
+        )
+        yield Queued(call, (before,) if before and call.queued else (), call.number)
+        last_in[call.lane] = call.number

@@ -1,0 +1,1 @@
+"""`attach`: explains a hang in a job that we did not start, while it lasts."""

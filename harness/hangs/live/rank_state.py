@@ -1,0 +1,148 @@
+"""What this rank can say of itself at a stall: its calls, and where its threads are."""
+
+import linecache
+import pickle
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import torch.distributed as dist
+
+from harness._torch import compat
+from harness._util import clock
+from harness._util.calls import POINT_TO_POINT, compact, group_label
+from harness._util.frames import Origin, origin, site_of, users_frames
+from harness.hangs.dumps.diagnosis import Seen
+from harness.hangs.dumps.flight_recorder import history_of, lane_key, op_named, pair_key
+from harness.hangs.dumps.history import End, History, Lane, Shape
+from harness.hangs.live.journal import Journal
+from harness.hangs.rank.tasks import is_woken_from_outside
+from harness.hangs.rank.threads import Examiner
+from harness.hangs.records import MAKE_GROUP, Doing, ThreadState
+from harness.intercept import tap
+from harness.intercept.signatures import OPS
+
+_C10D = dist.distributed_c10d
+_OPS = {op for op, _ in OPS.values()}
+_GLANCE = 0.3
+
+
+class Witness:
+    """Make it on the thread that trains."""
+
+    def __init__(self) -> None:
+        self._recorders = compat.flight_recorders()
+        self.journal = Journal(self._recorders)
+        tap.add(self.journal)
+        self._examiner = Examiner(0, None)
+        self._thread, self._task = threading.get_ident(), threading.get_native_id()
+        self._place: object = None
+        self._looks = 0  # in a row, at which the thread was at that place
+        self.error: BaseException | None = None
+
+    def progress(self) -> object:
+        """It changes whenever a call is made or ends."""
+        place = [(id(frame), frame.f_lasti) for frame in self._stack()[:1]]
+        self._place, self._looks = place, self._looks + 1 if place == self._place else 0
+        statuses = [pickle.loads(dump(False, False, False))["pg_status"] for dump in self._recorders.values()]
+        return self.journal.count, statuses
+
+    def is_loading(self) -> bool:
+        return any(_module(frame).startswith("torch.utils.data") for frame in self._stack())
+
+    def testify(self) -> tuple[History, Seen]:
+        history, rank = History(), dist.get_rank()
+        groups = {str(name): _members(group) for group, name in _C10D._world.pg_names.copy().items()}
+        for dump in self._recorders.values():
+            part = history_of(pickle.loads(dump(True, True, False)), rank, groups)
+            offset = max((lane.numbers[-1] for lane in history.lanes.values()), default=0)
+            for lane in part.lanes.values():
+                lane.numbers[:] = type(lane.numbers)("q", (number + offset for number in lane.numbers))
+            history = History(history.lanes | part.lanes, history.wrapped or part.wrapped)
+        self.journal.add_to(history)
+        if self.error:
+            return history, Seen((self._failed(self.error),), False, True)
+        self._examiner.state(None, False)
+        clock.sleep(_GLANCE)  # to see whether torch's own threads are at work
+        self.progress()
+        state = self._examiner.state(None, False, spins=any(lane.queued for lane in history.lanes.values()))
+        main, *others = state.threads
+        if self._looks and (stack := self._stack()):
+            self._add_unrecorded(history, stack, rank)
+            main = main._replace(
+                doing=Doing.BLOCKED if self._waits(history, stack[0], main) else Doing.ACTIVE
+            )
+        else:
+            main = main._replace(doing=Doing.ACTIVE)
+        return history, Seen((main, *others), state.busy, False)
+
+    def _stack(self) -> list[FrameType]:
+        frame = sys._current_frames().get(self._thread)
+        stack = [outer for outer, _ in traceback.walk_stack(frame)] if frame else []
+        # The emulated NCCL stands for native code.
+        inside = [depth for depth, outer in enumerate(stack) if _module(outer) == "harness.emulation.nccl"]
+        return stack[max(inside, default=-1) + 1 :]
+
+    def _waits(self, history: History, frame: FrameType, seen: ThreadState) -> bool:
+        """No wait is tapped, so this is for a thread that has stayed inside one call of native code."""
+        if _module(frame) in (_C10D.__name__, tap.__name__, "torch._ops"):
+            return True
+        if origin(frame.f_code.co_filename) is Origin.STDLIB or is_woken_from_outside(self._task):
+            return False
+        on_device = any(lane.queued and lane.ends[-1] != End.FINISHED for lane in history.lanes.values())
+        on_work = ".wait()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        return on_device or on_work or seen.doing is Doing.BLOCKED
+
+    def _failed(self, error: BaseException) -> ThreadState:
+        frames = [
+            (each.filename, each.lineno or 0, each.name) for each in traceback.extract_tb(error.__traceback__)
+        ]
+        words = f"the {type(error).__name__} of a broken connection"
+        return ThreadState("MainThread", Doing.BLOCKED, users_frames(frames[::-1]), handling=words)
+
+    def _add_unrecorded(self, history: History, stack: list[FrameType], rank: int) -> None:
+        """A group's making is in no record, and nor is a call until NCCL has connected for it."""
+        frame = next((frame for frame in stack[:4] if frame.f_globals is vars(_C10D)), None)
+        if frame is None:
+            return
+        given, function, site = frame.f_locals, frame.f_code.co_name, site_of(frame)
+        if function == "_new_process_group_helper" and given["global_ranks_in_group"]:
+            lane = Lane(
+                group_label(given.get("group_desc")), compact(given["global_ranks_in_group"]), False, 1
+            )
+            key, shape = f"make {given['group_name']}", Shape(MAKE_GROUP, (), site, True)
+        elif (op := op_named(function.removeprefix("i"))) in _OPS and "nccl" in self._recorders:
+            group = given.get("group") or _C10D._get_default_group()
+            if "nccl" not in dist.get_backend_config(group) or not getattr(
+                given.get("tensor"), "is_cuda", True
+            ):
+                return
+            members = _members(group)
+            key, shape = (
+                lane_key(group.group_name, "nccl", members),
+                Shape(op, (), site, True, first_use=True),
+            )
+            if op in POINT_TO_POINT:
+                if (peer := given.get("group_dst", given.get("group_src"))) is None:
+                    return
+                key, members = pair_key(key, op, rank, members[peer]), compact([rank, members[peer]])
+            elif history.wrapped:  # its earlier calls may have dropped out of the ring
+                return
+            lane = Lane(group_label(group.group_desc), members, True, 1)
+        else:
+            return
+        lane.add(
+            shape, 1 + max((lane.numbers[-1] for lane in history.lanes.values()), default=0), End.UNFINISHED
+        )
+        history.lanes.setdefault(key, lane)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _members(group: Any) -> Sequence[int]:
+    return compact(dist.get_process_group_ranks(group))

@@ -1,0 +1,244 @@
+"""One run's local processes: starts them, hears them, and leaves none behind."""
+
+import contextlib
+import os
+import re
+import select
+import selectors
+import signal
+import socket
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from harness._util import clock
+from harness._util.errors import RankDied
+from harness._util.frames import Origin, origin, show_site
+from harness.runtime.local import child, lifeline
+from harness.runtime.local.output import Labeller
+from harness.runtime.local.server_pool import Server, start_message
+from harness.runtime.local.wire import Channel
+from harness.runtime.messages import Died, Exited, Forked, Job, StateRequest
+
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_EXIT_WITHIN = 20.0  # a killed process can take this long to give a GPU back
+
+Events = list[tuple[int, Any]]
+
+
+class ServerDied(RankDied):
+    before_any_fork = False
+
+
+@dataclass
+class _Rank:
+    channel: Channel
+    lifeline: lifeline.Lifeline
+    crash_log: int
+    outputs: dict[int, Labeller] = field(default_factory=dict)
+    pid: int | None = None
+    exited: bool = False
+    released: bool = False
+
+
+class LocalRanks:
+    def __init__(self) -> None:
+        self._ranks: list[_Rank] = []
+        self._selector = selectors.DefaultSelector()
+        self._owned = contextlib.ExitStack()
+        self._server_died = False
+
+    def start(self, servers: Sequence[Server], job: Job, environments: Sequence[dict[str, str]]) -> None:
+        size = job.options.world_size
+        near, status = socket.socketpair()
+        self._status = Channel(self._owned.enter_context(near))
+        self._selector.register(near, selectors.EVENT_READ)
+        with (
+            status,
+            socket.create_server(("127.0.0.1", 0), backlog=4096) as listener,
+            tempfile.TemporaryFile() as table,
+        ):
+            port = listener.getsockname()[1]
+            for rank in range(size):
+                self._fork(servers[rank], rank, job, status.fileno(), [listener.fileno(), table.fileno()])
+                environment = _torchruns_variables(rank, size, port) | environments[rank]
+                self._tell(
+                    self._ranks[rank], start_message("harness.runtime.local.rank_main:main", job, environment)
+                )
+
+    def _fork(self, server: Server, rank: int, job: Job, status: int, shared: list[int]) -> None:
+        with contextlib.ExitStack() as far_ends:
+            near, far = socket.socketpair()
+            crash_log, far_crash_log = self._pipe(far_ends)
+            process = _Rank(Channel(self._owned.enter_context(near)), lifeline.Lifeline(), crash_log)
+            self._ranks.append(process)
+            far_ends.enter_context(far)
+            far_ends.callback(os.close, process.lifeline.far_end)
+            self._selector.register(near, selectors.EVENT_READ, rank)
+            standard = [0, 1, 2]
+            if rank != job.options.debug_rank:
+                standard = [far_ends.enter_context(Path(os.devnull).open()).fileno()]
+                for stream in "stdout", "stderr":
+                    reading, writing = self._pipe(far_ends)
+                    process.outputs[reading] = Labeller(rank, stream)
+                    self._selector.register(reading, selectors.EVENT_READ, process.outputs[reading])
+                    standard.append(writing)
+            with contextlib.suppress(ConnectionError):  # `poll` will find that the server has died
+                server.fork(
+                    rank, [status, *standard, far.fileno(), process.lifeline.far_end, far_crash_log, *shared]
+                )
+
+    def _pipe(self, far_ends: contextlib.ExitStack) -> tuple[int, int]:
+        reading, writing = os.pipe()
+        os.set_blocking(reading, False)
+        self._owned.callback(os.close, reading)
+        far_ends.callback(os.close, writing)
+        return reading, writing
+
+    def _tell(self, process: _Rank, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # its death is reported by the server
+            process.channel.send(message)
+
+    def poll(self, seconds: float) -> Events:
+        events: Events = []
+        for key, _ in self._selector.select(seconds):
+            if isinstance(key.data, Labeller):
+                if not self._pass_on(key.fd, key.data):
+                    self._selector.unregister(key.fd)
+            elif key.data is None:
+                events += self._hear_server()
+            else:
+                events += self._hear(key.data)
+        if self._server_died:
+            error = ServerDied("The fork server died during the run, so its ranks were stopped.")
+            error.before_any_fork = all(process.pid is None for process in self._ranks)
+            raise error
+        return events
+
+    def _pass_on(self, descriptor: int, labeller: Labeller) -> bool:
+        data = _available(descriptor)
+        labeller.write(data)
+        return bool(data)
+
+    def _hear(self, rank: int) -> Events:
+        channel = self._ranks[rank].channel
+        try:
+            return [(rank, message) for batch in channel.drain() for message in batch]
+        except EOFError:
+            with contextlib.suppress(KeyError):
+                self._selector.unregister(channel.socket)
+            return []
+
+    def _hear_server(self) -> Events:
+        try:
+            messages = self._status.drain()
+        except EOFError:
+            self._selector.unregister(self._status.socket)
+            self._server_died = not all(process.exited for process in self._ranks)
+            return []
+        events: Events = []
+        for message in messages:
+            process = self._ranks[message.tag]
+            if isinstance(message, Forked):
+                process.pid = message.pid
+            elif isinstance(message, Exited):
+                process.exited = True
+                if not process.released:
+                    while last_words := self._hear(message.tag):
+                        events += last_words
+                    events.append((message.tag, Died(clock.now(), _how(message.code), _stack(process))))
+        return events
+
+    def ask(self, request: StateRequest) -> None:
+        for process in self._ranks:
+            # A stopped rank reads nothing, and its socket holds only so many requests.
+            if not process.exited and _has_room(process.channel.socket):
+                self._tell(process, request)
+
+    def release(self, ranks: Iterable[int]) -> None:
+        """End these ranks, which breaks their peers out of any wait for them."""
+        for process in (self._ranks[rank] for rank in ranks):
+            process.released = True
+            process.lifeline.cut()
+            if process.pid and not process.exited:
+                lifeline.kill_group(process.pid)
+
+    def stacks(self, ranks: Iterable[int]) -> dict[int, list[str]]:
+        """By signal, which works even on a rank that holds the GIL and so cannot answer."""
+        pids = {
+            rank: pid for rank in ranks if (pid := self._ranks[rank].pid) and not self._ranks[rank].exited
+        }
+        for pid in pids.values():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR2)
+        clock.sleep(0.2 if pids else 0)
+        return {rank: _stack(self._ranks[rank]) for rank in pids}
+
+    def lost(self) -> list[int]:
+        return []  # the fork server reports every death
+
+    def close(self) -> None:
+        with self._owned, self._selector:
+            self.release(range(len(self._ranks)))
+            deadline = clock.monotonic() + _EXIT_WITHIN
+            with contextlib.suppress(ServerDied):
+                while not all(process.exited for process in self._ranks) and clock.monotonic() < deadline:
+                    self.poll(0.1)
+            for process in self._ranks:
+                for descriptor, labeller in process.outputs.items():
+                    self._pass_on(descriptor, labeller)
+                    labeller.flush()
+
+
+def _torchruns_variables(rank: int, world_size: int, port: int) -> dict[str, str]:
+    """With Composer's NODE_RANK, and what keeps the run on loopback."""
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)),
+        **dict.fromkeys(
+            ("GROUP_RANK", "NODE_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"
+        ),
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK),
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_RUN_ID": f"mesh-harness-{port}",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",  # env:// then joins the store that is already there
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+    }
+
+
+def _available(descriptor: int) -> bytes:
+    try:
+        return os.read(descriptor, 1 << 16)
+    except BlockingIOError:
+        return b""
+
+
+def _has_room(connection: socket.socket) -> bool:
+    writable = select.poll()
+    writable.register(connection, select.POLLOUT)
+    return bool(writable.poll(0))
+
+
+def _how(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code} before it finished"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = "; the kernel does this when memory runs out" if code == -signal.SIGKILL else ""
+    return f"was killed by {name} ({signal.strsignal(-code)}){hint}"
+
+
+def _stack(process: _Rank) -> list[str]:
+    """What faulthandler wrote, in the words of our other reports."""
+    dump = _available(process.crash_log).decode(errors="replace")
+    frames = [(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(dump)]
+    # The main thread comes last, and below the rank's start lies the fork server's stack.
+    frames = list(takewhile(lambda frame: frame[0] != child.__file__, frames))
+    return show_site(tuple([frame for frame in frames if origin(frame[0]) is Origin.USER] or frames[-12:]))

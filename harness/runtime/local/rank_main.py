@@ -1,0 +1,119 @@
+"""The life of a local rank, from its fork to its last message."""
+
+import contextlib
+import faulthandler
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+from datetime import timedelta
+from importlib import import_module
+from typing import Any
+
+import numpy.random
+import torch
+import torch.distributed as dist
+
+from harness._torch import compat
+from harness.hangs.rank.gate import TableGate
+from harness.hangs.rank.threads import OWN_THREAD
+from harness.runtime.local import rank_coverage, sources
+from harness.runtime.local.wire import Channel, Outbox
+from harness.runtime.messages import Job
+from harness.runtime.rank import exiting
+from harness.runtime.rank.agent import Agent
+
+_FLUSH_EVERY_MS = 50
+_UNSEEDED = torch.initial_seed()
+
+
+def prepare() -> None:
+    """Do in the fork server what every rank would otherwise repeat."""
+    compat.mend_pipeline_greeting()
+    compat.drop_what_a_new_world_drops()
+
+
+def main(channel: Channel, job: Job, crash_log: int, listener: int, gate_table: int) -> None:
+    rank, options = int(os.environ["RANK"]), job.options
+    faulthandler.enable(crash_log)
+    faulthandler.register(signal.SIGUSR2, crash_log)
+    _become_a_fresh_process(job)
+    outbox = Outbox(channel)
+    agent = Agent(rank, options, job.backend, outbox.send, TableGate(gate_table, options.world_size))
+    answering = threading.Thread(
+        target=_answer_requests, args=(channel, outbox, agent), name=OWN_THREAD, daemon=True
+    )
+    answering.start()
+    store, inherited = _store(rank, listener), set(() if job.makes_world else sys.modules)
+
+    def body() -> Any:
+        for module in options.preload:  # already there, unless this rank was spawned
+            import_module(module)
+        sources.adopt(job.sources)
+        if job.makes_world:
+            agent.make_world(dist.PrefixStore("harness", store))
+        return pickle.loads(job.body)()
+
+    with rank_coverage.measured(job.coverage):
+        value = agent.run(body, wind_down=lambda: _exit_as_python_would(job, inherited))
+    exiting.remove_temporary_files()
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(Exception):
+            stream.flush()
+    agent.finish(value)
+    answering.join()  # stay, with connections open, so that no peer is blamed for a broken one
+
+
+def _become_a_fresh_process(job: Job) -> None:
+    # Forks share the server's random state. That would hide ranks that initialise differently.
+    if torch.initial_seed() == _UNSEEDED:
+        torch.default_generator.seed()
+    numpy.random.seed()
+    threads = os.environ["OMP_NUM_THREADS"]
+    if threads.isdecimal() and int(threads) > 1:
+        torch.set_num_threads(int(threads))
+    dist.set_debug_level_from_env()
+    if job.options.debug_rank is None:
+        sys.breakpointhook = _refuse_breakpoint
+    elif job.options.debug_rank != int(os.environ["RANK"]):
+        sys.breakpointhook = lambda *args, **kwargs: None
+
+
+def _refuse_breakpoint(*args: Any, **kwargs: Any) -> None:
+    raise RuntimeError("breakpoint() on a rank needs the terminal: pass --ranks-pdb=RANK, or debug_rank=RANK")
+
+
+def _store(rank: int, listener: int) -> dist.Store:
+    """Rank 0 hosts the store on a socket that is listening already, so nobody has to retry."""
+    if rank != 0:
+        os.close(listener)
+    return dist.TCPStore(
+        os.environ["MASTER_ADDR"],
+        int(os.environ["MASTER_PORT"]),
+        is_master=rank == 0,
+        timeout=timedelta(minutes=30),
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener if rank == 0 else None,
+        use_libuv=False,  # torch 2.7's libuv store cannot take over a socket
+    )
+
+
+def _answer_requests(channel: Channel, outbox: Outbox, agent: Agent) -> None:
+    requests = select.poll()
+    requests.register(channel.socket, select.POLLIN)
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            if requests.poll(_FLUSH_EVERY_MS):
+                agent.answer(channel.receive())
+            # A trace should have the last moments before a crash.
+            outbox.flush() if agent.options.trace else outbox.flush_if_due()
+
+
+def _exit_as_python_would(job: Job, inherited: set[str]) -> None:
+    exiting.run_hooks()
+    if not job.makes_world:
+        exiting.finalise_script(inherited)
+    exiting.flush_open_files()

@@ -1,0 +1,162 @@
+"""The settings of one run. Each field is a keyword of `run` and the marker, a flag and an ini setting."""
+
+import dataclasses
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.runtime import backends
+from harness.training.audit import MOST_STEPS, RULES, Request
+
+
+class Kind(NamedTuple):
+    """What a value may be, and how it is typed."""
+
+    parse: Callable[[str], Any] = str
+    metavar: str = ""
+    wanted: str = ""
+    accepts: Callable[[Any], bool] = lambda value: True
+    per_run: str | None = (
+        None  # under pytest the flag names a folder, with a name of this ending for each run
+    )
+
+
+def _whole(metavar: str, least: int) -> Kind:
+    return Kind(int, metavar, f"a whole number of at least {least}", lambda n: _is_a(n, int) and n >= least)
+
+
+def _one_of(*choices: str) -> Kind:
+    return Kind(str, "|".join(choices), f"one of {', '.join(choices)}", lambda value: value in choices)
+
+
+def _bytes_in(size: Any) -> Any:
+    """GB is 10**9 and GiB is 2**30. What is no size is left for the check to refuse."""
+    found = (
+        re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?)b|b)?", size.strip().lower())
+        if isinstance(size, str)
+        else None
+    )
+    if not found:
+        return int(size) if isinstance(size, float) and size.is_integer() else size
+    number, prefix, binary = found.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+def _is_a(value: object, kind: Any) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+SWITCH, WORDS = Kind(bool), Kind(str, "NAME")  # words add up, from the ini file to the keyword
+_SIZE = Kind(
+    _bytes_in,
+    "SIZE",
+    'a number of bytes above 0, or a size such as "80GB" or "512MiB"',
+    lambda n: _is_a(n, int) and n > 0,
+)
+_JSON_FILE = Kind(metavar="FILE", per_run=".json")
+_FOLDER = Kind(str, "FOLDER", "a folder's path", lambda path: isinstance(path, str | os.PathLike), per_run="")
+_STEPS = Kind(int, "N", f"from 1 to {MOST_STEPS}", lambda n: _is_a(n, int) and 1 <= n <= MOST_STEPS)
+_SECONDS = Kind(float, "SECONDS", "a number of seconds above 0", lambda n: _is_a(n, int | float) and n > 0)
+
+
+class Option(NamedTuple):
+    name: str
+    default: Any
+    kind: Kind
+    help: str
+    flag: str  # without its prefix, which is -- or --ranks-
+    replayed: bool  # it can change the outcome, so `Again:` carries it
+
+
+def _option(default: Any, kind: Kind, help: str, flag: str = "", replayed: bool = True) -> Any:
+    return dataclasses.field(default=default, metadata={"declared": (kind, help, flag, replayed)})
+
+
+@dataclass(frozen=True)
+class Options:
+    world_size: int = _option(2, _whole("N", 1), "How many ranks.")
+    timeout: float = _option(120.0, _SECONDS, "The deadline, after which the run is a RunTimeout.")
+    backend: str = _option(
+        "auto", _one_of("auto", *backends.NAMES), "auto is NCCL if there are enough GPUs, else gloo."
+    )
+    lazy_groups: bool = _option(False, SWITCH, "Make gloo block at a group's first use, as NCCL does.")
+    watch: bool = _option(True, SWITCH, "Look for deadlocks and mismatches.")
+    schedule: int | None = _option(None, _whole("SEED", 0), "Delay the collectives by this seed's schedule.")
+    trace: str | os.PathLike[str] | None = _option(None, _JSON_FILE, "Write a Chrome trace.", replayed=False)
+    preload: tuple[str, ...] = _option((), WORDS, "Import this module once, before the ranks fork.")
+    device_id: bool = _option(False, SWITCH, "Bind the default group to its GPU, to make groups eagerly.")
+    share_gpu: bool = _option(False, SWITCH, "Experimental: let ranks share GPUs when there are too few.")
+    gpu_memory: int | None = _option(None, _SIZE, "The most that a rank may allocate on a GPU.")
+    stream_races: str = _option("error", _one_of("error", "warn", "off"), "What a race on emulated GPUs is.")
+    audit: bool = _option(False, SWITCH, "Check each optimizer step for silent training faults.")
+    audit_skip: tuple[str, ...] = _option((), WORDS, "Switch this rule of the audit off.")
+    record: str | os.PathLike[str] | None = _option(
+        None, _FOLDER, "Keep each optimizer step in this folder, to compare with another run.", replayed=False
+    )
+    record_steps: int | None = _option(None, _STEPS, "Record only the first N steps.", replayed=False)
+    record_size: int = _option(2 * 10**9, _SIZE, "The most bytes that a record may hold.", replayed=False)
+    debug_rank: int | None = _option(
+        None,
+        _whole("RANK", 0),
+        "Give this rank the terminal, and turn the deadline off.",
+        "pdb",
+        replayed=False,
+    )
+    start_method: str = _option(
+        "fork" if sys.platform == "linux" else "spawn", _one_of("fork", "spawn"), "How the ranks start."
+    )
+
+    def __post_init__(self) -> None:
+        for option in OPTIONS:
+            if (value := getattr(self, option.name)) is not None and not option.kind.accepts(value):
+                raise ValueError(f"{option.name} must be {option.kind.wanted}, not {value!r}")
+        if unknown := [rule for rule in self.audit_skip if rule not in RULES]:
+            raise ValueError(f"the audit has no rule {unknown[0]!r}; the rules are {', '.join(RULES)}")
+        if self.audit and RULES.keys() <= set(self.audit_skip):
+            raise ValueError("audit_skip names every rule, so the audit would check nothing")
+        if self.trace and not self.watch:
+            raise ValueError("a trace is written from the watch's records, so it needs watch=True")
+
+    def but(self, **given: Any) -> "Options":
+        """These options with some changed. None changes nothing."""
+        known = {option.name: option.kind for option in OPTIONS}
+        if unknown := sorted(given.keys() - known.keys()):
+            raise TypeError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(known)}")
+        changes = {name: value for name, value in given.items() if value is not None}
+        if changes.get("backend") == "gloo" and "gpu_memory" in changes:
+            raise ValueError('gpu_memory needs GPUs: use backend="emulated"')
+        for name, value in changes.items():
+            if known[name] is _SIZE:
+                changes[name] = _bytes_in(value)
+            if known[name] is WORDS:
+                changes[name] = (*getattr(self, name), *([value] if isinstance(value, str) else value))
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def recording(self) -> Request | None:
+        return (
+            Request(Path(self.record).absolute(), self.record_steps, self.record_size)
+            if self.record
+            else None
+        )
+
+    @property
+    def deadline(self) -> float:
+        """Seconds from the start."""
+        return self.timeout if self.debug_rank is None else math.inf
+
+
+def _declared() -> Iterator[Option]:
+    for field in dataclasses.fields(Options):
+        kind, help, flag, replayed = field.metadata["declared"]
+        flag = flag or ("no-" if field.default is True else "") + field.name.replace("_", "-")
+        yield Option(field.name, field.default, kind, help, flag, replayed)
+
+
+OPTIONS = tuple(_declared())
+FLAGGED = OPTIONS[1:]  # a test or a command has its own way to give the world size

@@ -1,0 +1,163 @@
+"""What came of a run, and which of its troubles is the cause."""
+
+import math
+import pickle
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness._util.errors import Finding, Mismatch, RankDied, RunError, add_note
+from harness._util.wording import fold, name_ranks, rank_table
+from harness.runtime import backends
+from harness.runtime.messages import Died, Excuse, Failed, Unhandled
+
+_DEATH_IS_HEARD_LATE = 0.1  # its peers can report the broken connection sooner
+_TRY_EMULATED = (
+    'This code wants CUDA or NCCL. Emulated GPUs run it as it is: pass backend="emulated", '
+    "--ranks-backend=emulated to pytest, or --backend emulated to mesh-harness run."
+)
+
+Trouble = Failed | Died
+
+
+@dataclass
+class RunOutcome:
+    world_size: int
+    backend: str = "gloo"
+    values: dict[int, bytes | None] = field(default_factory=dict)
+    failures: dict[int, Trouble] = field(default_factory=dict)  # each rank's first
+    verdict: RunError | None = None
+    broken: RunError | None = None  # a fault of the harness's own, which voids everything else
+    verdict_time: float = math.inf  # if the verdict is about one moment, which a failure may follow
+    findings: dict[Finding, list[int]] = field(default_factory=dict)  # with their ranks
+    peak_memory: dict[int, int] = field(default_factory=dict)
+    unhandled: list[Unhandled] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # what the audit checked, and what was recorded
+    audited: bool = False  # to its end, and without a fault
+    groupless: list[int] = field(default_factory=list)  # ranks that ended without making a process group
+    verdict_follows_xfail: bool = False  # the ranks that failed as expected account for all of it
+    in_step: bool = False  # every rank came to its end, and no call was left open
+
+    def add(self, rank: int, trouble: Trouble) -> None:
+        earlier = self.failures.get(rank)
+        if earlier is None or (_excused(earlier) and not _excused(trouble)):
+            self.failures[rank] = trouble
+
+    def has_failed(self) -> bool:
+        return not all(map(_excused, self.failures.values()))
+
+    def xfailed(self) -> set[int]:
+        return {
+            rank for rank, each in self.failures.items() if getattr(each, "excused", None) is Excuse.XFAILED
+        }
+
+    def own_failures(self) -> set[int]:
+        return {rank for rank, trouble in self.failures.items() if not _knock_on(trouble)}
+
+    def causes(self) -> list[tuple[list[int], Trouble]]:
+        """Identical troubles folded, the likeliest cause first. Knock-on errors appear only if alone."""
+        ordered = dict(sorted(self.failures.items(), key=lambda item: _precedence(item[1])))
+        folded = fold(
+            ordered, key=lambda trouble: trouble.text if isinstance(trouble, Failed) else repr(trouble[1:])
+        )
+        if any(not _knock_on(trouble) and not _excused(trouble) for _, trouble in folded):
+            folded = [(ranks, trouble) for ranks, trouble in folded if not _knock_on(trouble)]
+        return [(sorted(ranks), trouble) for ranks, trouble in folded]
+
+    def verdict_leads(self) -> bool:
+        """Whether the watch's verdict is the cause, rather than a rank's own failure."""
+        if self.broken:
+            return True
+        hard = [trouble for _, trouble in self.causes() if not _excused(trouble)]
+        if self.verdict is None or not hard:
+            return self.verdict is not None
+        return self.verdict_time < (math.inf if isinstance(hard[0], Died) else hard[0].time)
+
+    def aftermath(self) -> str:
+        """What happened beside the first cause."""
+        lines = [f"Also, {name_ranks(ranks)}: {_summary(trouble)}" for ranks, trouble in self.causes()[1:]]
+        if self.verdict and not isinstance(self.verdict, Mismatch):
+            lines.append(f"Afterwards: {self.verdict}")
+        elif caveat := backends.named(self.backend).caveat:
+            lines.append(caveat)
+        if self.backend == "gloo" and any(
+            getattr(each, "wants_gpu", False) for each in self.failures.values()
+        ):
+            lines.append(_TRY_EMULATED)
+        return "\n".join(lines)
+
+    def found(self, base: type) -> list[Any]:
+        """The findings of that kind, as exceptions."""
+        where = f" ({backend.label})" if (backend := backends.named(self.backend)).caveat else ""
+        return [
+            kind(f"{name} on {name_ranks(sorted(ranks))}{where}: {what}\n\n{detail}".strip())
+            for (kind, name, what, detail), ranks in self.findings.items()
+            if issubclass(kind, base)
+        ]
+
+    def error(self) -> BaseException | None:
+        if self.verdict_leads() or not self.failures:
+            return self.broken or self.verdict
+        ranks, trouble = self.causes()[0]
+        if isinstance(trouble, Died):
+            each = "each of " if len(ranks) > 1 else ""
+            headline = f"RankDied: {each}{name_ranks(ranks)} of {self.world_size} {trouble.how}."
+            stack = rank_table(dict.fromkeys(ranks, trouble.stack))
+            return RankDied("\n\n".join(filter(None, [headline, stack, self.aftermath()])))
+        error = _exception_in(trouble)
+        where = f"Raised on {name_ranks(ranks)} of {self.world_size}.\n{self.aftermath()}".strip()
+        if type(error) is RunError:  # its text is the whole report
+            return RunError(f"{error}\n{where}")
+        add_note(error, where)
+        error.__dict__.setdefault("rank", ranks[0])
+        return error
+
+    def report(self) -> str | None:
+        """What went wrong, as text, for callers that need no exception."""
+        causes = self.causes()
+        if causes and isinstance(causes[0][1], Failed) and not self.verdict_leads():
+            ranks, trouble = causes[0][0], causes[0][1]
+            headline = f"Failed on {name_ranks(ranks)} of {self.world_size}:"
+            return f"{headline}\n\n{trouble.text}\n{self.aftermath()}".strip()
+        error = self.error()
+        return str(error) if error else None
+
+    def results(self) -> list[Any]:
+        """The ranks' values, or the error that there is instead."""
+        __tracebackhide__ = True
+        if (error := self.error()) is not None:
+            raise error
+        results = []
+        for rank in range(self.world_size):
+            try:
+                results.append(pickle.loads(self.values[rank] or b""))
+            except Exception as problem:
+                raise pickle.UnpicklingError(
+                    f"the result of rank {rank} cannot be unpickled: {problem}"
+                ) from problem
+        return results
+
+
+def _excused(trouble: Trouble) -> bool:
+    return isinstance(trouble, Failed) and trouble.excused is not None
+
+
+def _knock_on(trouble: Trouble) -> bool:
+    return isinstance(trouble, Failed) and trouble.knock_on
+
+
+def _precedence(trouble: Trouble) -> tuple[bool, bool, float]:
+    early = _DEATH_IS_HEARD_LATE if isinstance(trouble, Died) else 0
+    return _excused(trouble), _knock_on(trouble), trouble.time - early
+
+
+def _summary(trouble: Trouble) -> str:
+    return trouble.summary if isinstance(trouble, Failed) else trouble.how
+
+
+def _exception_in(failure: Failed) -> BaseException:
+    """The rank's own exception, or a RunError with its text if it cannot be made here."""
+    try:
+        error: BaseException = pickle.loads(failure.payload or b"")
+    except Exception:
+        return RunError(f"A rank raised an exception that cannot be pickled.\n\n{failure.text}")
+    return error

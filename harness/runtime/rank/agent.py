@@ -1,0 +1,203 @@
+"""The harness's presence on a rank: it sets the watch up, runs the body and says how it stands."""
+
+import functools
+import inspect
+import os
+import pickle
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from harness._torch import compat
+from harness._torch.knock_on import is_knock_on
+from harness._util import clock
+from harness.hangs.rank.gate import Gate
+from harness.hangs.rank.recorder import Recorder
+from harness.hangs.rank.threads import Examiner
+from harness.intercept import chain, tap
+from harness.intercept.average import mend_old_gloo
+from harness.intercept.cpu_tensors import CpuTensors
+from harness.intercept.delays import Delays
+from harness.intercept.lazy import LazyGroups
+from harness.runtime import backends, pickling
+from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Unhandled
+from harness.runtime.options import Options
+from harness.runtime.rank import exiting
+from harness.training.audit.rank.observer import Observer
+
+current: "Agent | None" = None
+
+
+class Agent:
+    def __init__(
+        self, rank: int, options: Options, backend: str, send: Callable[[object], None], gate: Gate
+    ) -> None:
+        global current
+        current = self
+        self.rank, self.options, self.backend, self._send = rank, options, backends.named(backend), send
+        self._pid = os.getpid()
+        self._ended: str | None = None
+        self._failed: str | None = None
+        self._finished = False
+        self.last_failure = ""
+        self._world: weakref.ref[dist.ProcessGroup] | None = None
+        self._cpu_tensors: CpuTensors | None = None
+        recorder = (
+            Recorder((rank, options.world_size), send, gate, bool(options.trace)) if options.watch else None
+        )
+        self._examiner = Examiner(rank, recorder)
+        self._observer = (
+            Observer(rank, options.audit, options.recording, send, self._report_bug)
+            if options.audit or options.record
+            else None
+        )
+        self._interceptors: list[chain.Interceptor | None] = [
+            recorder,
+            self._observer,
+            Delays(options.schedule, rank) if options.schedule is not None else None,
+            LazyGroups(options.device_id) if options.lazy_groups else None,
+        ]
+        self.made_a_group = False
+        self._hooks = threading.excepthook, sys.unraisablehook
+        threading.excepthook, sys.unraisablehook = self._thread_failed, self._finaliser_failed
+        _yield_to_the_programs_own_world()
+        self.backend.set_up(options, send)
+        chain.on_broken[:] = [self._report_bug]
+        mend_old_gloo()
+        compat.mend_pipeline_greeting()
+        for interceptor in filter(None, self._interceptors):
+            tap.add(interceptor)
+        if self._observer:
+            self._observer.start()
+
+    def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
+        threading.__excepthook__(failure)
+        if failure.exc_value and not isinstance(failure.exc_value, SystemExit):
+            self._unhandled(
+                f"Exception in thread {getattr(failure.thread, 'name', '')}", failure.exc_value, True
+            )
+
+    def _finaliser_failed(self, failure: "sys.UnraisableHookArgs") -> None:
+        sys.__unraisablehook__(failure)
+        if failure.exc_value:
+            self._unhandled(failure.err_msg or "Exception ignored", failure.exc_value, False)
+
+    def _unhandled(self, headline: str, error: BaseException, in_thread: bool) -> None:
+        if os.getpid() == self._pid and not self._finished and not is_knock_on(error):
+            trace = "".join(traceback.format_exception(error))
+            self._send(Unhandled(in_thread, f"{headline} on rank {self.rank}\n\n{trace}"))
+
+    def withdraw(self) -> None:
+        threading.excepthook, sys.unraisablehook = self._hooks
+        if self._observer:
+            self._observer.stop()
+        for interceptor in filter(None, self._interceptors):
+            chain.remove(interceptor)
+
+    def _report_bug(self, part: object, error: Exception) -> None:
+        headline = (
+            f"The harness's {type(part).__name__} failed on rank {self.rank}, so this run proves nothing."
+        )
+        self._send(Broke(f"{headline}\n\n{''.join(traceback.format_exception(error))}"))
+
+    def make_world(self, store: dist.Store) -> None:
+        if cpu_tensors := CpuTensors(self._send) if self.backend.carries_cpu_tensors else None:
+            self._interceptors.append(cpu_tensors)
+            tap.add(cpu_tensors)
+        self.backend.make_world(store, self.rank, self.options.world_size, self.options.device_id)
+        self._world = weakref.ref(dist.distributed_c10d._get_default_group())
+        self._cpu_tensors = cpu_tensors
+
+    def give_way(self) -> None:
+        """To a world of the program's own, which gets none of our world's leniency."""
+        if self.owns_world():
+            dist.destroy_process_group()
+        if self._cpu_tensors:
+            chain.remove(self._cpu_tensors)
+
+    def owns_world(self) -> bool:
+        return self._world is not None and dist.is_initialized() and dist.group.WORLD is self._world()
+
+    def answer(self, request: StateRequest) -> None:
+        if request.flight_recorder and (dump := self.backend.flight_record()):
+            self._send(FlightRecord(dump))
+        self._send(self._examiner.state(self._ended, self._finished))
+
+    def fail(self, failure: Failed) -> None:
+        self._failed = failure.excused.value if failure.excused else "failed"
+        self.last_failure = failure.summary
+        self._send(failure)
+
+    def run(self, body: Callable[[], Any], wind_down: Callable[[], None] = lambda: None) -> bytes | None:
+        """Call the body, report any failure, and give its pickled value."""
+        try:
+            try:
+                value = body()
+            except BaseException as error:
+                self._end_if_forked(error)
+                raise
+            self._end_if_forked(None)
+            self._ended = self._failed or "returned"
+            wind_down()
+            self.backend.drain()
+            return self._pickled(value)
+        except exiting.FailedToExit as error:
+            self._send(Died(clock.now(), str(error), []))
+        except (SystemExit, KeyboardInterrupt) as error:  # raising these again would end the caller
+            frames = pickling.failure_of(error).text.splitlines()
+            self._send(Died(clock.now(), f"raised {error!r} before it finished", frames))
+        except BaseException as error:
+            self.fail(pickling.failure_of(error))
+            self._ended = self._failed
+            self.post_mortem(error)
+        return None
+
+    def _end_if_forked(self, error: BaseException | None) -> None:
+        if os.getpid() != self._pid:
+            exiting.end_forked_child(error)
+
+    def post_mortem(self, error: BaseException) -> None:
+        if self.rank == self.options.debug_rank:
+            import pdb
+
+            pdb.post_mortem(error.__traceback__)
+
+    def finish(self, value: bytes | None) -> None:
+        self._ended, self._finished = self._ended or "failed", True
+        self._send(Done(value, self.backend.peak_memory(), self.made_a_group))
+
+    def _pickled(self, value: object) -> bytes:
+        try:
+            return pickling.dumps(value)
+        except Exception as error:
+            raise pickle.PicklingError(
+                f"the result of rank {self.rank}, a {type(value).__name__}, cannot be pickled: {error}"
+            ) from None
+
+
+@functools.cache
+def _yield_to_the_programs_own_world() -> None:
+    """A fixture or function that calls init_process_group gets its wish, in place of our group."""
+    decorated: Any = inspect.unwrap(dist.init_process_group, stop=_is_torchs_last_wrapper)
+    real = decorated.__wrapped__
+
+    @functools.wraps(real)
+    def init_process_group(*args: Any, **kwargs: Any) -> None:
+        if current:
+            current.give_way()
+        real(*args, **kwargs)
+        if current:
+            current.made_a_group = True
+
+    # Inside torch's decorator, so that it holds for modules that have imported the function by name.
+    (cell,) = [cell for cell in decorated.__closure__ if cell.cell_contents is real]
+    cell.cell_contents = init_process_group
+
+
+def _is_torchs_last_wrapper(function: Any) -> bool:
+    return not hasattr(function.__wrapped__, "__wrapped__")

@@ -1,0 +1,1 @@
+"""Is training right? `audit` watches any loop, and `checks` drives one of the `subjects`."""

@@ -1,0 +1,59 @@
+"""A model's and an optimizer's tensors and settings, by key. The audit, records and checks all read these."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from harness.training.audit.pieces import GRADIENT, STATE, WEIGHT, Key, Settings
+from harness.training.audit.rank.layout import Part
+from harness.training.audit.rank.shards import Shard
+
+Shards = dict[Key, Shard]
+
+_NOT_SETTINGS = {"params", "param_names", "foreach", "fused"}  # the last two only choose a kernel
+
+
+def weights(parts: Iterable[Part], kind: str = WEIGHT) -> Shards:
+    return {Key(kind, part.name): part.cut(part.holder) for part in parts if not part.holder.is_meta}
+
+
+def gradients(parts: Iterable[Part], kind: str = GRADIENT) -> Shards:
+    return {
+        Key(kind, part.name): part.cut(part.holder.grad) for part in parts if part.holder.grad is not None
+    }
+
+
+def optimizer_state(parts: Iterable[Part], optimizer: torch.optim.Optimizer) -> Shards:
+    state = state_keeper(optimizer).state
+    return {
+        Key(f"{STATE}{entry}", part.name): part.cut(torch.as_tensor(value))
+        for part in parts
+        if isinstance(entries := state.get(part.holder), dict)
+        for entry, value in entries.items()
+        if isinstance(value, torch.Tensor | int | float)
+    }
+
+
+def state_keeper(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """ZeRO keeps this rank's share of the state in an optimizer of its own."""
+    inner = getattr(optimizer, "optim", None)
+    return inner if isinstance(inner, torch.optim.Optimizer) else optimizer
+
+
+def settings(optimizer: torch.optim.Optimizer) -> Settings:
+    return [
+        {str(name): plain_value(value) for name, value in group.items() if name not in _NOT_SETTINGS}
+        for group in optimizer.param_groups
+    ]
+
+
+def plain_value(setting: Any) -> Any:
+    """As JSON can hold it."""
+    if isinstance(setting, list | tuple):
+        return [plain_value(item) for item in setting]
+    if type(setting) in (bool, int, float, str, type(None)):
+        return setting
+    if hasattr(setting, "tolist") and getattr(setting, "ndim", 1) == 0:
+        return plain_value(getattr(setting, "_local_tensor", setting).tolist())
+    return type(setting).__name__
