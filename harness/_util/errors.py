@@ -36,7 +36,7 @@ class NothingAudited(TrainingFault):
 
 
 class GpuWarning(UserWarning):
-    """Something that may go wrong on GPUs, but that is not proved wrong or is not the program's to mend."""
+    """Something that may go wrong on GPUs, but that is not proved wrong or is not the program's to fix."""
 
 
 class Finding(NamedTuple):
@@ -62,6 +62,16 @@ class WrongHardware(BackendUnavailable):
 
 class TooFewGpus(WrongHardware):
     """The run needs more GPUs than this machine has."""
+
+
+class InternalError(Exception):
+    """A bug of the harness's own. It says nothing of the program, so a command exits with 3."""
+
+    def __str__(self) -> str:
+        return (
+            f"{super().__str__()}\nThis is a bug in mesh-harness, not in your program. "
+            "Please report it, with this traceback and your version of torch."
+        )
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -16,11 +16,9 @@ Frame = tuple[str, int, str]  # file, line, function
 Site = tuple[Frame, ...]  # innermost first
 
 _MOST_FRAMES = 12
-_HARNESS = Path(__file__).parent
-_START_OF_A_RANK = str(_HARNESS / "launch" / "local" / "child.py")
+HARNESS = Path(sys.modules[__name__.partition(".")[0]].__path__[0])
 _STDLIB = Path(sysconfig.get_path("stdlib"))
 _TORCH = find_spec("torch")  # which may be a source checkout, outside site-packages
-_PROGRAMS = ("checks", "subjects", "composer", "mesh.py")  # our parts that run as a user's code does
 _PLUMBING = {"_pytest", "pytest", "pluggy", "hypothesis", "xdist", "execnet", "torch"}
 _ANY_STDLIB = re.compile(r"/lib(64)?/python3\.\d+/")  # a dump may come from another machine
 
@@ -32,11 +30,41 @@ class Origin(Enum):
     STDLIB = auto()
 
 
+class Role(Enum):
+    """What a part of the harness is to the program that it runs. Unmarked parts are plumbing."""
+
+    PROGRAM = auto()  # runs as a library's code would, so a report may name its lines
+    OBSERVER = auto()  # looks at the program's tensors, which is no access of the program's
+    RUNNER = auto()  # calls the program, and is cut from the top of its tracebacks
+    START = auto()  # the first frame of a rank: below it lies the fork server's stack
+
+
+_marks: dict[Path, set[Role]] = {}
+
+
+def mark(file: str, *roles: Role) -> None:
+    """A module marks itself with its `__file__`, and so may be moved. An `__init__` marks its package."""
+    path = Path(file)
+    _marks.setdefault(path.parent if path.stem == "__init__" else path, set()).update(roles)
+    roles_of.cache_clear()
+    origin.cache_clear()
+
+
+@functools.cache
+def roles_of(file: str) -> frozenset[Role]:
+    path = Path(file)
+    return frozenset(role for place in (path, *path.parents) for role in _marks.get(place, ()))
+
+
+def is_ours(file: str) -> bool:
+    return Path(file).is_relative_to(HARNESS)
+
+
 @functools.cache
 def origin(file: str) -> Origin:
     path = Path(file)
-    if path.is_relative_to(_HARNESS):
-        return Origin.LIBRARY if path.relative_to(_HARNESS).parts[0] in _PROGRAMS else Origin.PLUMBING
+    if is_ours(file):
+        return Origin.LIBRARY if Role.PROGRAM in roles_of(file) else Origin.PLUMBING
     if _TORCH and _TORCH.origin and path.is_relative_to(Path(_TORCH.origin).parent):
         return Origin.PLUMBING
     for folder, package in zip(path.parts, path.parts[1:], strict=False):
@@ -76,8 +104,7 @@ def caller_of_backward() -> FrameType | None:
 
 def _frames_from(frame: FrameType | None, wanted: Origin | None = None) -> Site:
     found: list[Frame] = []
-    # Below the start of a rank lies the fork server's stack.
-    while frame is not None and (file := frame.f_code.co_filename) != _START_OF_A_RANK:
+    while frame is not None and Role.START not in roles_of(file := frame.f_code.co_filename):
         if origin(file) is wanted or wanted is None:
             found.append((file, frame.f_lineno or 0, frame.f_code.co_name))
             if len(found) == _MOST_FRAMES:

@@ -10,6 +10,10 @@ Each part of the patch is a list of edits to Composer's attributes. Only `new_fo
 from collections.abc import Iterable
 from contextlib import ExitStack
 
+from harness._util import frames
+
+frames.mark(__file__, frames.Role.PROGRAM)
+
 __all__ = ["patch", "unpatch"]
 
 _undo = ExitStack()

@@ -8,30 +8,19 @@ import torch
 
 from harness._util.calls import group_label
 from harness._util.errors import Finding, GpuWarning, StreamRace
-from harness._util.frames import Origin, origin, show_site
+from harness._util.frames import Origin, Role, origin, roles_of, show_site
 from harness._util.wording import spans
 from harness.emulation.runtime import Access, Author, Collective, Line, Listener
 
-_TORCH, _HARNESS = Path(torch.__file__).parent, Path(__file__).parents[1]
-# By the start of a path inside the package. The first that fits counts.
+_TORCH = Path(torch.__file__).parent
+# By the start of a path inside torch. The first that fits counts.
 _PARTS = {
-    _HARNESS: {
-        Author.OBSERVER: ("watch/rank/", "audit/", "checks/capture", "launch/pickling"),
-        Author.START: ("launch/local/child.py",),
-        Author.WRAPPER: ("",),
-    },
-    _TORCH: {
-        Author.WRAPPER: (
-            *(
-                "distributed/distributed_c10d",
-                "distributed/c10d_logger",
-                "distributed/_functional_collectives",
-            ),
-            *("cuda/", "accelerator/", "_tensor.py", "_ops.py", "utils/_device", "_dynamo/", "_compile.py"),
-        ),
-        Author.PARALLELISM: ("distributed/", "nn/parallel/"),
-        Author.TORCH: ("",),
-    },
+    Author.WRAPPER: (
+        *("distributed/distributed_c10d", "distributed/c10d_logger", "distributed/_functional_collectives"),
+        *("cuda/", "accelerator/", "_tensor.py", "_ops.py", "utils/_device", "_dynamo/", "_compile.py"),
+    ),
+    Author.PARALLELISM: ("distributed/", "nn/parallel/"),
+    Author.TORCH: ("",),
 }
 
 
@@ -41,12 +30,13 @@ class Teller(Listener):
         self._told: set[object] = set()
 
     def author_of(self, file: str) -> Author:
-        for package, parts in _PARTS.items():
-            if Path(file).is_relative_to(package):
-                inside = Path(file).relative_to(package).as_posix()
-                author = next(author for author, starts in parts.items() if inside.startswith(starts))
-                if author is Author.OBSERVER or origin(file) is not Origin.LIBRARY:
-                    return author
+        if Role.OBSERVER in roles_of(file):
+            return Author.OBSERVER
+        if Role.START in roles_of(file):
+            return Author.START
+        if Path(file).is_relative_to(_TORCH):
+            inside = Path(file).relative_to(_TORCH).as_posix()
+            return next(author for author, starts in _PARTS.items() if inside.startswith(starts))
         return {Origin.USER: Author.USER, Origin.LIBRARY: Author.LIBRARY}.get(origin(file), Author.WRAPPER)
 
     def name_group(self, description: str, members: list[int]) -> str:

@@ -9,7 +9,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from harness._torch.transports import transport_of
+from harness._util import frames
 from harness.mesh.plan import MeshPlan, PlanError
+
+frames.mark(__file__, frames.Role.PROGRAM)
 
 # NCCL connects each algorithm at its first use, and chooses one by the operation and its size.
 _SIZES_BY_ALGORITHM = 1, 1 << 14, 1 << 20

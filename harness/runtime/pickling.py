@@ -5,10 +5,11 @@ import io
 import marshal
 import pickle
 import re
+import runpy
 import sys
 import traceback
 from importlib import import_module
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -16,7 +17,10 @@ from tblib import Traceback, pickling_support
 
 from harness._torch.knock_on import is_knock_on
 from harness._util import clock
+from harness._util.frames import Role, mark, roles_of
 from harness.runtime.messages import Excuse, Failed
+
+mark(__file__, Role.OBSERVER)
 
 _EXCUSES = {"Skipped": Excuse.SKIPPED, "SkipTest": Excuse.SKIPPED, "XFailed": Excuse.XFAILED}
 _MOST_FRAMES = 100  # of a RecursionError's thousand
@@ -115,7 +119,7 @@ def failure_of(error: BaseException) -> Failed:
     """A rank's exception, as a message."""
     now = clock.now()
     frames = error.__traceback__
-    while frames and frames.tb_next and _is_ours(frames.tb_frame.f_globals.get("__name__", "")):
+    while frames and frames.tb_next and _is_runner(frames.tb_frame):
         frames = frames.tb_next
     BaseException.with_traceback(error, frames)  # assignment would fail on a frozen dataclass
     kinds = {kind.__name__ for kind in type(error).__mro__}
@@ -126,8 +130,8 @@ def failure_of(error: BaseException) -> Failed:
     return Failed(now, summarise(error), text, _pickled(error), excused, is_knock_on(error), wants_gpu(error))
 
 
-def _is_ours(module: str) -> bool:
-    return module.startswith("harness.runtime.") or module == "runpy"
+def _is_runner(frame: FrameType) -> bool:
+    return Role.RUNNER in roles_of(frame.f_code.co_filename) or frame.f_globals is vars(runpy)
 
 
 def _pickled(error: BaseException) -> bytes | None:

@@ -6,21 +6,23 @@ import sys
 import tempfile
 import traceback
 from importlib import import_module
-from pathlib import Path
 from typing import NoReturn
 
+from harness._util import frames
 from harness.runtime.local import lifeline
 from harness.runtime.local.wire import Channel
 from harness.runtime.messages import Start
+
+frames.mark(__file__, frames.Role.START)
 
 
 def command(descriptors: list[int]) -> list[str]:
     """The command line of a fresh interpreter that calls `begin`, using this very copy of the harness."""
     code = (
-        "import sys; sys.path.insert(0, sys.argv[1]); from harness.runtime.local.child import begin; "
+        f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import begin; "
         "begin([int(descriptor) for descriptor in sys.argv[2:]])"
     )
-    return [sys.executable, "-u", "-c", code, str(Path(__file__).parents[3]), *map(str, descriptors)]
+    return [sys.executable, "-u", "-c", code, str(frames.HARNESS.parent), *map(str, descriptors)]
 
 
 def begin(descriptors: list[int]) -> NoReturn:

@@ -7,6 +7,10 @@ and `record/` keeps the values on disk and compares two runs. Only `rank/` needs
 from pathlib import Path
 from typing import NamedTuple
 
+from harness._util import frames
+
+frames.mark(__file__, frames.Role.OBSERVER)
+
 MOST_STEPS = 1000  # of a record
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from harness._util import frames
 from harness.training.audit.pieces import Key, Pieces
 from harness.training.audit.rank import tensors
 from harness.training.audit.rank.layout import layout_of, plain_name
@@ -13,6 +14,8 @@ from harness.training.audit.rank.randomness import generator_states
 from harness.training.audit.rank.shards import digest, shard_of
 from harness.training.checks.captured import BUFFER, CLIPPED, Captured, CapturedStep, State
 from harness.training.subjects.protocol import Run
+
+frames.mark(__file__, frames.Role.OBSERVER)
 
 _BOOKKEEPING = {"_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial"}  # of a scheduler
 

@@ -10,7 +10,7 @@ import pytest
 
 import harness.composer
 from harness import PlanError
-from harness.composer import _PARTS, patch, unpatch
+from harness.composer import patch, unpatch
 
 pytestmark = pytest.mark.filterwarnings("ignore:FSDP2 Config")
 
@@ -24,7 +24,9 @@ def config():
 
 
 def everything_that_it_edits():
-    places = [edit.locate() for part in _PARTS.values() for edit in part]
+    from harness.composer.fixes import PARTS
+
+    places = [edit.locate() for part in PARTS.values() for edit in part]
     return [vars(owner)[name] for owner, name in places]
 
 

@@ -10,7 +10,7 @@ from expecttest import assert_expected_inline
 
 from harness.cli import main
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[4]
 EXAMPLE = ROOT / "examples/hsdp-2x4.yaml"
 
 

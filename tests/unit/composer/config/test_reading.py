@@ -13,7 +13,7 @@ PLAIN = f"fsdp_config:\n  {REP}: 2\n"
 
 
 def test_the_example():
-    assert load_plan(Path(__file__).parents[3] / "examples/hsdp-2x4.yaml") == plan_mesh(8, replicate=2)
+    assert load_plan(Path(__file__).parents[4] / "examples/hsdp-2x4.yaml") == plan_mesh(8, replicate=2)
 
 
 TWO_BY_FOUR = {
