@@ -1,0 +1,1 @@
+"""What the runtime, the tap and the watch change."""
