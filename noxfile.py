@@ -18,7 +18,7 @@ nox.options.reuse_venv = "yes"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 ROOT = Path(__file__).resolve().parent
-TORCH = "torch==2.13.0"
+TORCH, MYPY = "torch==2.13.0", "mypy==2.5.0"
 REPORTS = ROOT / "reports"
 # What depends on the torch version, and so runs again beside Composer's torch 2.7.
 VERSION_BOUND = [
@@ -125,7 +125,7 @@ def everything(session: nox.Session) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """ruff on all code; mypy and the import contracts on the source; format and warnings of the C++."""
-    checkers = "ruff==0.17.8", "mypy==2.5.0", "import-linter==2.18", "clang-format==23.1.5"
+    checkers = "ruff==0.17.8", MYPY, "import-linter==2.18", "clang-format==23.1.5"
     install(session, *checkers, "types-psutil", "types-PyYAML")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
@@ -139,7 +139,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def unit(session: nox.Session) -> None:
     """The tests that start no ranks."""
-    install(session)
+    install(session, MYPY)
     pytest(session, "tests/unit tests/bisect")
 
 

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import pytest
+from typing_extensions import Unpack
 
 from harness.plugin.marks import size_of
+from harness.runtime.options import Settings
 
 _Value = TypeVar("_Value")
 
@@ -16,7 +18,9 @@ SHARED_FOLDER = pytest.StashKey[Path]()
 class Ranks:
     """What the `ranks` fixture gives."""
 
-    def run(self, function: Callable[..., _Value], /, *args: Any, **settings: Any) -> list[_Value]:
+    def run(
+        self, function: Callable[..., _Value], /, *args: Any, **settings: Unpack[Settings]
+    ) -> list[_Value]:
         """`harness.run`: call the function on fresh ranks, and return its values by rank."""
         __tracebackhide__ = True
         from harness.runtime.api import run

@@ -5,16 +5,18 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from typing_extensions import Unpack
+
 from harness._util.errors import WrongHardware
 from harness.runtime.caller import Launcher, current
 from harness.runtime.local.launcher import LocalLauncher
-from harness.runtime.options import OPTIONS, Options
+from harness.runtime.options import OPTIONS, Options, Settings
 from harness.runtime.outcome import RunOutcome
 
 _Value = TypeVar("_Value")
 
 
-def run(function: Callable[..., _Value], /, *args: Any, **settings: Any) -> list[_Value]:
+def run(function: Callable[..., _Value], /, *args: Any, **settings: Unpack[Settings]) -> list[_Value]:
     """Call `function(*args)` on fresh ranks whose default group is made, and return the values by rank.
 
     A rank's exception is raised again here with its own type. The harness's verdicts are

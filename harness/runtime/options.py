@@ -5,10 +5,9 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypedDict
 
 from harness.runtime import backends
 from harness.training.audit import MOST_STEPS, RULES, Request
@@ -73,43 +72,90 @@ class Option(NamedTuple):
     replayed: bool  # it can change the outcome, so `Again:` carries it
 
 
-def _option(default: Any, kind: Kind, help: str, flag: str = "", replayed: bool = True) -> Any:
-    return dataclasses.field(default=default, metadata={"declared": (kind, help, flag, replayed)})
+class _About(NamedTuple):
+    default: Any
+    kind: Kind
+    help: str
+    flag: str = ""
+    replayed: bool = True
 
 
-@dataclass(frozen=True)
-class Options:
-    world_size: int = _option(2, _whole("N", 1), "How many ranks.")
-    timeout: float = _option(120.0, _SECONDS, "The deadline, after which the run is a RunTimeout.")
-    backend: str = _option(
-        "auto", _one_of("auto", *backends.NAMES), "auto is NCCL if there are enough GPUs, else gloo."
-    )
-    lazy_groups: bool = _option(False, SWITCH, "Make gloo block at a group's first use, as NCCL does.")
-    watch: bool = _option(True, SWITCH, "Look for deadlocks and mismatches.")
-    schedule: int | None = _option(None, _whole("SEED", 0), "Delay the collectives by this seed's schedule.")
-    trace: str | os.PathLike[str] | None = _option(None, _JSON_FILE, "Write a Chrome trace.", replayed=False)
-    preload: tuple[str, ...] = _option((), WORDS, "Import this module once, before the ranks fork.")
-    device_id: bool = _option(False, SWITCH, "Bind the default group to its GPU, to make groups eagerly.")
-    share_gpu: bool = _option(False, SWITCH, "Experimental: let ranks share GPUs when there are too few.")
-    gpu_memory: int | None = _option(None, _SIZE, "The most that a rank may allocate on a GPU.")
-    stream_races: str = _option("error", _one_of("error", "warn", "off"), "What a race on emulated GPUs is.")
-    audit: bool = _option(False, SWITCH, "Check each optimizer step for silent training faults.")
-    audit_skip: tuple[str, ...] = _option((), WORDS, "Switch this rule of the audit off.")
-    record: str | os.PathLike[str] | None = _option(
-        None, _FOLDER, "Keep each optimizer step in this folder, to compare with another run.", replayed=False
-    )
-    record_steps: int | None = _option(None, _STEPS, "Record only the first N steps.", replayed=False)
-    record_size: int = _option(2 * 10**9, _SIZE, "The most bytes that a record may hold.", replayed=False)
-    debug_rank: int | None = _option(
-        None,
-        _whole("RANK", 0),
-        "Give this rank the terminal, and turn the deadline off.",
-        "pdb",
-        replayed=False,
-    )
-    start_method: str = _option(
-        "fork" if sys.platform == "linux" else "spawn", _one_of("fork", "spawn"), "How the ranks start."
-    )
+_Path = str | os.PathLike[str] | None
+_Words = str | Iterable[str]
+
+
+class Settings(TypedDict, total=False):
+    """Each option, written once. A type checker reads its keyword here, and all else is derived."""
+
+    world_size: Annotated[int, _About(2, _whole("N", 1), "How many ranks.")]
+    timeout: Annotated[float, _About(120.0, _SECONDS, "The deadline, after which the run is a RunTimeout.")]
+    backend: Annotated[
+        str,
+        _About("auto", _one_of("auto", *backends.NAMES), "auto is NCCL if there are enough GPUs, else gloo."),
+    ]
+    lazy_groups: Annotated[
+        bool, _About(False, SWITCH, "Make gloo block at a group's first use, as NCCL does.")
+    ]
+    watch: Annotated[bool, _About(True, SWITCH, "Look for deadlocks and mismatches.")]
+    schedule: Annotated[
+        int | None, _About(None, _whole("SEED", 0), "Delay the collectives by this seed's schedule.")
+    ]
+    trace: Annotated[_Path, _About(None, _JSON_FILE, "Write a Chrome trace.", replayed=False)]
+    preload: Annotated[_Words, _About((), WORDS, "Import this module once, before the ranks fork.")]
+    device_id: Annotated[
+        bool, _About(False, SWITCH, "Bind the default group to its GPU, to make groups eagerly.")
+    ]
+    share_gpu: Annotated[
+        bool, _About(False, SWITCH, "Experimental: let ranks share GPUs when there are too few.")
+    ]
+    gpu_memory: Annotated[
+        int | float | str | None, _About(None, _SIZE, "The most that a rank may allocate on a GPU.")
+    ]
+    stream_races: Annotated[
+        str, _About("error", _one_of("error", "warn", "off"), "What a race on emulated GPUs is.")
+    ]
+    audit: Annotated[bool, _About(False, SWITCH, "Check each optimizer step for silent training faults.")]
+    audit_skip: Annotated[_Words, _About((), WORDS, "Switch this rule of the audit off.")]
+    record: Annotated[
+        _Path,
+        _About(None, _FOLDER, "Keep each optimizer step in this folder, to compare runs.", replayed=False),
+    ]
+    record_steps: Annotated[
+        int | None, _About(None, _STEPS, "Record only the first N steps.", replayed=False)
+    ]
+    record_size: Annotated[
+        int | float | str, _About(2 * 10**9, _SIZE, "The most bytes that a record may hold.", replayed=False)
+    ]
+    debug_rank: Annotated[
+        int | None,
+        _About(
+            None, _whole("RANK", 0), "Give this rank the terminal, with no deadline.", "pdb", replayed=False
+        ),
+    ]
+    start_method: Annotated[
+        str,
+        _About(
+            "fork" if sys.platform == "linux" else "spawn", _one_of("fork", "spawn"), "How the ranks start."
+        ),
+    ]
+
+
+def _declared() -> Iterator[Option]:
+    for name, annotation in Settings.__annotations__.items():
+        default, kind, help, flag, replayed = annotation.__metadata__[0]
+        flag = flag or ("no-" if default is True else "") + name.replace("_", "-")
+        yield Option(name, default, kind, help, flag, replayed)
+
+
+OPTIONS = tuple(_declared())
+FLAGGED = OPTIONS[1:]  # a test or a command has its own way to give the world size
+_Fields: Any = dataclasses.make_dataclass(
+    "_Fields", [(option.name, Any, option.default) for option in OPTIONS], frozen=True
+)
+
+
+class Options(_Fields):  # type: ignore[misc]
+    """The checked value of each setting."""
 
     def __post_init__(self) -> None:
         for option in OPTIONS:
@@ -148,15 +194,4 @@ class Options:
     @property
     def deadline(self) -> float:
         """Seconds from the start."""
-        return self.timeout if self.debug_rank is None else math.inf
-
-
-def _declared() -> Iterator[Option]:
-    for field in dataclasses.fields(Options):
-        kind, help, flag, replayed = field.metadata["declared"]
-        flag = flag or ("no-" if field.default is True else "") + field.name.replace("_", "-")
-        yield Option(field.name, field.default, kind, help, flag, replayed)
-
-
-OPTIONS = tuple(_declared())
-FLAGGED = OPTIONS[1:]  # a test or a command has its own way to give the world size
+        return float(self.timeout) if self.debug_rank is None else math.inf
