@@ -1,6 +1,5 @@
 """Everything that depends on the torch version, chosen by probing where that is possible."""
 
-import functools
 import json
 import os
 import threading
@@ -9,6 +8,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from harness._torch.patches.distributed import REDUCTIONS
 
 _REDUCE_OPS = {op.value: name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _KERNELS_SEE_REDUCE_OPS = hasattr(torch.classes.c10d.ReduceOp(), "op")
@@ -57,32 +58,6 @@ def drop_what_a_new_world_drops() -> None:
     getattr(trace_rules, "clear_lru_cache", lambda: None)()
 
 
-def give_cpu_streams_events() -> None:
-    """HSDP waits on the event that `record_event` returns, and older CPU streams return None."""
-    stream: Any = torch.cpu.Stream
-    if stream().record_event() is None:
-        stream.record_event = lambda self, event=None: event or torch.cpu.Event()
-
-
-@functools.cache
-def mend_pipeline_greeting() -> None:
-    """On 2.9, stages first send each other an int64 and receive a float32. Neither is ever read."""
-    if not "2.9" <= torch.__version__ < "2.10":
-        return
-    from torch.distributed.pipelining.stage import _PipelineStageBase
-
-    stage: Any = _PipelineStageBase
-    greet = stage._get_init_p2p_neighbors_ops
-
-    def greet_in_floats(self: Any) -> Any:
-        messages = greet(self)
-        for message in messages:
-            message.tensor = message.tensor.float()
-        return messages
-
-    stage._get_init_p2p_neighbors_ops = greet_in_floats
-
-
 def reduce_op_name(boxed: Any) -> str:
     """The name of the reduce op that a c10d kernel was given."""
     if _KERNELS_SEE_REDUCE_OPS:
@@ -94,9 +69,8 @@ def expose_reduce_ops() -> torch.library.Library | None:
     """Where a kernel cannot read its reduce op, note it on the way in. Keep the result alive."""
     if _KERNELS_SEE_REDUCE_OPS:
         return None
-    for name in dir(dist.ProcessGroup):
-        if "reduce" in name and not name.startswith("__"):
-            setattr(dist.ProcessGroup, name, _noting(getattr(dist.ProcessGroup, name)))
+    for patch in REDUCTIONS:
+        patch.wrap(_noting)
     library = torch.library.Library("_c10d_functional", "IMPL")
     for qualified in torch._C._dispatch_get_all_op_names():
         namespace, _, name = qualified.partition("::")

@@ -64,7 +64,7 @@ class TooFewGpus(WrongHardware):
     """The run needs more GPUs than this machine has."""
 
 
-class InternalError(Exception):
+class InternalError(RunError):
     """A bug of the harness's own. It says nothing of the program, so a command exits with 3."""
 
     def __str__(self) -> str:

@@ -36,6 +36,8 @@ class Role(Enum):
     PROGRAM = auto()  # runs as a library's code would, so a report may name its lines
     OBSERVER = auto()  # looks at the program's tensors, which is no access of the program's
     RUNNER = auto()  # calls the program, and is cut from the top of its tracebacks
+    NATIVE = auto()  # stands for native code, which on a GPU would have no frames
+    JOINER = auto()  # waits for every thread that is not a daemon
     START = auto()  # the first frame of a rank: below it lies the fork server's stack
 
 

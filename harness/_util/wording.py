@@ -26,7 +26,7 @@ def spans(numbers: Iterable[int]) -> str:
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 2`, or `ranks 0-3`."""
     ranks = list(ranks)
-    return f"rank{'s' * (len(ranks) != 1)} {spans(ranks)}"
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {spans(ranks)}"
 
 
 def fold(

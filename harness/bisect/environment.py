@@ -6,6 +6,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness._util import timing
 from harness.bisect.model import BisectError
 
 _SURVEY = """
@@ -41,7 +42,10 @@ def survey(python: str) -> Environment:
     executable = str(Path(found).absolute())  # resolving the link would leave the virtual environment
     try:
         answer = subprocess.run(
-            [executable, "-B", "-c", _SURVEY], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+            [executable, "-B", "-c", _SURVEY],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=timing.PYTHON_START,
         )
         return Environment(executable, **json.loads(answer.stdout.splitlines()[-1]))
     except (OSError, subprocess.TimeoutExpired, IndexError, ValueError, TypeError) as error:

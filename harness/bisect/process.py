@@ -11,8 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from harness._util import timing
+
 _PR_SET_PDEATHSIG = 1
-_SECONDS_TO_SHOW_STACKS = 0.2
 
 
 def run_logged(
@@ -40,7 +41,7 @@ def run_logged(
         descendants = _descendants(process.pid)
         process.send_signal(signal.SIGUSR1)
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_SECONDS_TO_SHOW_STACKS)
+            process.wait(timing.STACK_DUMP)
         return None
     finally:
         if process.returncode is None:

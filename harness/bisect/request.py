@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from harness._util import timing
 from harness.bisect.environment import Environment
 from harness.bisect.journal import default_home, digest
 from harness.bisect.probe import Probe
 
 DEFAULT_PACKAGE = "mosaicml"
-DEFAULT_TIMEOUT = 600.0
 # Variables that are likely to change what a probe does. Most others change from one terminal to the next.
 _SETTINGS = ("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTHONPATH", "FSDP_", "TORCH_", "NCCL_", "GLOO_", "CUDA_")
 
@@ -26,7 +26,7 @@ class Request:
     python: str | None = None
     pattern: str | None = None
     repeat: int = 1
-    timeout: float = DEFAULT_TIMEOUT
+    timeout: float = timing.PROBE
     fixed: bool = False
     logs: Path = field(default_factory=default_home)
 
@@ -41,7 +41,7 @@ class Request:
             ("--python", self.python),
             ("--match", self.pattern),
             ("--repeat", self.repeat if self.repeat != 1 else None),
-            ("--timeout", f"{self.timeout:g}" if self.timeout != DEFAULT_TIMEOUT else None),
+            ("--timeout", f"{self.timeout:g}" if self.timeout != timing.PROBE else None),
         ]
         words = [word for name, value in options if value is not None for word in (name, str(value))]
         return [*words, *self.probe.as_options()]

@@ -16,7 +16,7 @@ def start_walk(history: History, good: str, bad: str, *, fixed: bool) -> Walk:
     if history.precedes(new, old):
         if fixed:
             raise BisectError("With --fixed, --bad must be older than --good. Swap them, or drop --fixed.")
-        raise BisectError("--good is newer than --bad. Swap them, or add --fixed to look for a cure.")
+        raise BisectError("--good is newer than --bad. Swap them, or add --fixed to look for a fix.")
     return history.walk(old, new)
 
 

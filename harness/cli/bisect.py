@@ -11,11 +11,12 @@ from typing import Any
 
 import click
 
+from harness._util import timing
 from harness.bisect import report
 from harness.bisect.journal import default_home
 from harness.bisect.model import BisectError
 from harness.bisect.probe import ConfigProbe, Probe, PytestProbe
-from harness.bisect.request import DEFAULT_TIMEOUT, Request
+from harness.bisect.request import Request
 from harness.bisect.search import side_of
 from harness.bisect.session import find_change, single_step
 
@@ -105,7 +106,7 @@ def _check_timeout(ctx: click.Context, param: click.Parameter, seconds: float) -
 @click.option(
     "--timeout",
     metavar="SECONDS",
-    default=DEFAULT_TIMEOUT,
+    default=timing.PROBE,
     show_default=True,
     callback=_check_timeout,
     help="A run that takes longer has hung, which is bad.",

@@ -62,7 +62,10 @@ def command(
             options = Options(timeout=math.inf).but(**settings).but(schedule=schedule)
             with calling(_Command()):
                 outcome = launch(body, options, LocalLauncher(makes_world=False))
-            report, status = outcome.report(), 3 if isinstance(outcome.verdict, NothingAudited) else 1
+            report, status = (
+                outcome.report(),
+                3 if outcome.broken or isinstance(outcome.verdict, NothingAudited) else 1,
+            )
             for line in _summary(outcome, passed=not report):
                 click.echo(line)
         except (ValueError, BackendUnavailable, OSError) as error:

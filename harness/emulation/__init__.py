@@ -2,3 +2,10 @@
 
 `build` compiles `native/`, with no torch in the caller. `process` is the way in on a rank.
 """
+
+installed = False
+
+
+def is_installed() -> bool:
+    """Whether this process has emulated GPUs. Asking imports no torch."""
+    return installed

@@ -13,9 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness._util import frames
 from harness.emulation import flight_recorder, refusals, runtime, transfers
 from harness.emulation.communicator import Communicator, Transfer
 from harness.emulation.runtime import native
+
+frames.mark(__file__, frames.Role.NATIVE)
 
 # From 2.8 a blocking call runs on the current stream and gives no Work, Works hold their tensors,
 # and eager groups serve lone sends.

@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from harness import emulation
 from harness.emulation import cuda_api, nccl, operators, runtime, unsupported
 from harness.emulation.runtime import Listener, native
 
@@ -25,6 +26,7 @@ def install() -> None:
     cuda_api.install()
     nccl.install()
     unsupported.install()
+    emulation.installed = True
     configure(USUAL_COUNT, runtime.listener)
     if torch._C._get_accelerator().type != "cuda":
         raise RuntimeError(f"torch {torch.__version__} did not take the emulated GPUs.")

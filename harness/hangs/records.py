@@ -9,8 +9,6 @@ from harness._util.frames import Site
 
 Slot = tuple[str, int]  # a lane, and a position in it
 
-# A program that sets a timeout below this means to see it expire. A longer one is a safety net.
-SHORT_TIMEOUT = 30.0
 MAKE_GROUP = "new_group"
 
 

@@ -45,8 +45,8 @@ def mismatch(ledger: Ledger, meeting: Meeting, states: States) -> str:
         for rank in sorted(meeting)
     }
     rows |= {rank: ["not there yet"] for rank in first.members if rank not in meeting}
-    cure = "The backend takes memory as it lies. Call .contiguous() first." * ("memory order" in names)
-    return _paragraphs(headline, short_table(rows), cure, _drift(ledger, first))
+    fix = "The backend ignores strides. Call .contiguous() first." if "memory order" in names else ""
+    return _paragraphs(headline, short_table(rows), fix, _drift(ledger, first))
 
 
 def stall(headline: str, ledger: Ledger, states: States, world_size: int) -> str:
@@ -114,7 +114,11 @@ def _arguments(call: Call) -> str:
 def _awaited(absences: Absences, call: Call) -> str:
     if absences.is_held_up(call) or not (missing := absences.of(call)):
         return ", ".join(
-            [_name(call), *_data(call), *["queued behind an earlier call"] * absences.is_held_up(call)]
+            [
+                _name(call),
+                *_data(call),
+                *(["queued behind an earlier call"] if absences.is_held_up(call) else []),
+            ]
         )
     anyone = "any of " if call.op == "recv" and not call.needs_all and len(missing) > 1 else ""
     return ", ".join(
@@ -130,7 +134,9 @@ def _last_call(ledger: Ledger, rank: int) -> str:
 
 
 def _silent(ledger: Ledger, rank: int) -> list[str]:
-    return ["gave no answer" + f"; last heard of {_last_call(ledger, rank)}" * (rank in ledger.latest)]
+    if rank in ledger.latest:
+        return [f"gave no answer; last heard of {_last_call(ledger, rank)}"]
+    return ["gave no answer"]
 
 
 def _handling(state: RankState | None) -> list[str]:
@@ -181,7 +187,9 @@ def _parting(ledger: Ledger, stuck: Waits, states: States) -> str:
     lacking = [call for calls in stuck.values() for call in calls if call.slot in ledger.open]
     if not lacking:
         is_queued = any(stuck.values())
-        return "Every call has been made, but each waits behind another on some rank's GPU." * is_queued
+        return (
+            "Every call has been made, but each waits behind another on some rank's GPU." if is_queued else ""
+        )
     first = min(lacking, key=lambda call: (call.number, call.rank))
     unmatched = ledger.unmatched()
     did = {rank: f"came to it{_at(call)}" for rank, call in sorted(ledger.open[first.slot].items())}
@@ -189,7 +197,7 @@ def _parting(ledger: Ledger, stuck: Waits, states: States) -> str:
         instead = unmatched.get(rank)
         absence = "never came" if rank in states else "may not have come"
         did[rank] = f"went to {_name(instead[0])}{_at(instead[0])}" if instead else absence
-    return _paragraphs(f"The histories part at {_name(first)}: {sides_of(did)}.", _drift(ledger, first))
+    return _paragraphs(f"Ranks first differ at {_name(first)}: {sides_of(did)}.", _drift(ledger, first))
 
 
 def _drift(ledger: Ledger, call: Call) -> str:

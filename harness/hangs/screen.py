@@ -21,16 +21,19 @@ def short_table(lines_by_rank: Mapping[int, list[str]]) -> str:
     shown, left_out, room = dict[int, list[str]](), [], _MOST_LINES
     for (ranks, lines), *alike in sorted(kinds.values(), key=lambda rows: sum(len(row[0]) for row in rows)):
         others = [rank for row in alike for rank in row[0]]
-        lines = lines[:_MOST_LINES_OF_A_ROW] + ["..."] * (len(lines) > _MOST_LINES_OF_A_ROW)
-        lines += [f"Likewise, in their own groups: {name_ranks(others)}"] * bool(others)
+        if len(lines) > _MOST_LINES_OF_A_ROW:
+            lines = [*lines[:_MOST_LINES_OF_A_ROW], "..."]
+        if others:
+            lines = [*lines, f"Likewise, in their own groups: {name_ranks(others)}"]
         if (room := room - len(lines)) >= 0:
             shown |= dict.fromkeys(ranks, lines)
         else:
             left_out += ranks + others
-    return rank_table(shown) + f"\n  Not shown: {name_ranks(left_out)}" * bool(left_out)
+    table = rank_table(shown)
+    return f"{table}\n  Not shown: {name_ranks(left_out)}" if left_out else table
 
 
 def sides_of(by_rank: Mapping[int, str]) -> str:
     """`ranks 0, 1 did this; rank 2 did that`."""
     sides = [f"{name_ranks(ranks)} {what}" for ranks, what in fold(by_rank)]
-    return "; ".join(sides[:_MOST_SIDES] + ["and so on"] * (len(sides) > _MOST_SIDES))
+    return "; ".join([*sides[:_MOST_SIDES], "and so on"] if len(sides) > _MOST_SIDES else sides)

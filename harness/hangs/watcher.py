@@ -3,22 +3,12 @@
 import math
 from collections.abc import Callable
 
+from harness._util import timing
 from harness._util.errors import Deadlock
 from harness.hangs import report
 from harness.hangs.judge import verdict
 from harness.hangs.judge.ledger import Ledger
 from harness.hangs.records import RankState, Slot
-
-_ASK_EVERY = 0.15
-_LOOK_AT_LEAST_EVERY = 1.0
-_ANSWER_WITHIN = 1.0
-SUSPECT_AFTER = 10.0
-
-# How long the stuck ranks must stay exactly as they are.
-_STEADY = 0.15
-_STEADY_IF_SOME_CALL_NEEDS_FEW = 0.45  # it may yet finish without its missing members
-_STEADY_IF_UNSEEN = 0.6  # NCCL tells of a call's end late, and a key may be on its way
-_STEADY_IF_SOME_RANK_RUNS = 1.5  # that rank may be about to join them, or to fail with the real cause
 
 
 class Watcher:
@@ -42,18 +32,22 @@ class Watcher:
 
     def tick(self, now: float) -> Deadlock | None:
         if self._asking:
-            if len(self.states) < self._world_size and now - self._asked_at < _ANSWER_WITHIN:
+            if len(self.states) < self._world_size and now - self._asked_at < timing.ANSWER:
                 return None
             self._asking = False
             return self._judge(now)
-        if now - self._asked_at >= _ASK_EVERY:
+        if now - self._asked_at >= timing.ASK_EVERY:
             earlier, self._asked_at = self._open_since, now
             self._open_since = {slot: earlier.get(slot, now) for slot in [*self.ledger.open, *self._queued]}
             if self.ledger.count != self._count:
-                self._count, self._quiet_since, self._next_look = self.ledger.count, now, now + _ASK_EVERY / 2
+                self._count, self._quiet_since, self._next_look = (
+                    self.ledger.count,
+                    now,
+                    now + timing.ASK_EVERY / 2,
+                )
             # A wait on a device or on the store may leave no slot open.
             if earlier.keys() & self._open_since.keys() or now >= self._next_look:
-                self._next_look = now + min((now - self._quiet_since) / 2, _LOOK_AT_LEAST_EVERY)
+                self._next_look = now + min((now - self._quiet_since) / 2, timing.LOOK_AT_LEAST_EVERY)
                 self.ask(now)
         return None
 
@@ -71,7 +65,7 @@ class Watcher:
         evidence = stuck, [_progress(states[rank]) for rank in stuck]
         if evidence != self._evidence:
             self._evidence, self._evidence_since = evidence, now
-        elif stuck and self._asked_at - self._evidence_since >= self._patience(stuck) - _ASK_EVERY / 2:
+        elif stuck and self._asked_at - self._evidence_since >= self._patience(stuck) - timing.ASK_EVERY / 2:
             return Deadlock(word(ledger, states, stuck, self._world_size))
         self._voice_suspicion(now)
         return None
@@ -79,11 +73,11 @@ class Watcher:
     def _patience(self, stuck: verdict.Waits) -> float:
         ended = {rank for rank, state in self.states.items() if state.finished}
         if len(ended | stuck.keys()) < self._world_size:
-            return _STEADY_IF_SOME_RANK_RUNS
+            return timing.STEADY_IF_SOME_RANK_RUNS
         if not all(stuck.values()) or any(self.states[rank].queued for rank in stuck):
-            return _STEADY_IF_UNSEEN
+            return timing.STEADY_IF_UNSEEN
         needs_all = all(call.needs_all for calls in stuck.values() for call in calls)
-        return _STEADY if needs_all else _STEADY_IF_SOME_CALL_NEEDS_FEW
+        return timing.STEADY if needs_all else timing.STEADY_IF_SOME_CALL_NEEDS_FEW
 
     def _voice_suspicion(self, now: float) -> None:
         waits = verdict.pending(self.ledger, self.states)
@@ -92,13 +86,13 @@ class Watcher:
             call.slot
             for rank, calls in waits.items()
             for call in calls
-            if now - self._open_since.get(call.slot, now) >= SUSPECT_AFTER
+            if now - self._open_since.get(call.slot, now) >= timing.SUSPECT_AFTER
             and self.ledger.latest[rank].slot in self._open_since
         }
         if slots and not slots & self._suspected:
             self._suspect(
-                f"Suspected hang: {SUSPECT_AFTER:.0f} s of waiting, but the call may yet come. Waiting on."
-                f"\n\n{report.picture(self.ledger, self.states, self._world_size)}"
+                f"Suspected hang: {timing.SUSPECT_AFTER:.0f} s of waiting, but the call may yet come. "
+                f"Waiting on.\n\n{report.picture(self.ledger, self.states, self._world_size)}"
             )
         self._suspected = (self._suspected | slots) & self._open_since.keys()
 

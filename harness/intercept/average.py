@@ -6,9 +6,10 @@ import os
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from harness._torch import compat
+from harness._torch.c10d import tree_map
+from harness._torch.patches.distributed import give_cpu_streams_events
 from harness.intercept import chain, tap
 from harness.intercept.signatures import OPS
 
@@ -36,7 +37,7 @@ class AverageBySumming(chain.Interceptor):
 
 
 @functools.cache
-def mend_old_gloo() -> None:
-    compat.give_cpu_streams_events()
+def fix_old_gloo() -> None:
+    give_cpu_streams_events()
     if not compat.GLOO_AVERAGES:
         tap.add(AverageBySumming())

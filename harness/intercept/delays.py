@@ -4,18 +4,17 @@ import random
 import threading
 from collections import Counter
 
-from harness._util import clock
+from harness._util import clock, timing
 from harness.intercept import chain
 
 # Far apart next to the operating system's noise, so that a seed gives the same order again.
-_DELAYS = (0.0, 0.0, 0.0, 0.05, 0.1, 0.3)
 _ALWAYS_DRAWN = 8
 
 
 def delay(seed: int, rank: int, group: str, position: int, moment: str = "", weight: int = 1) -> float:
     """Later calls are delayed ever more rarely, so a long test grows by seconds and not by a factor."""
     draw = random.Random(f"{seed} {rank} {group} {position}{moment}")
-    return draw.choice(_DELAYS) if draw.random() < _ALWAYS_DRAWN * weight / position else 0.0
+    return draw.choice(timing.SCHEDULE_DELAYS) if draw.random() < _ALWAYS_DRAWN * weight / position else 0.0
 
 
 class Delays(chain.Interceptor):

@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from harness._torch import c10d
 from harness._torch.transports import Transport, transport_of
 from harness._util.calls import group_label
 
@@ -31,12 +31,7 @@ class Group:
         return transport_of(self.config, device)
 
     def timeout(self, transport: Transport) -> float | None:
-        handle: Any = self.handle()
-        try:
-            backend = handle._get_backend(torch.device(transport.device))
-            return float(getattr(backend, "wrapped_pg", backend).options._timeout.total_seconds())
-        except (AttributeError, RuntimeError):  # destroyed, or a backend without options
-            return None
+        return c10d.timeout_of(self.handle(), transport.device)
 
 
 _known: "weakref.WeakKeyDictionary[dist.ProcessGroup, Group]" = weakref.WeakKeyDictionary()
@@ -67,7 +62,7 @@ def _key(name: str) -> str:
 
 def this_world() -> tuple[int, int]:
     """This rank and the world's size, from the group itself: tests often mock `dist.get_rank`."""
-    world = dist.distributed_c10d._get_default_group()
+    world = c10d.default_group()
     return world.rank(), world.size()
 
 
@@ -95,17 +90,13 @@ def group_of(handle: dist.ProcessGroup) -> Group | None:
 
 def note_earlier_use() -> None:
     """Groups that predate the tap were used if their backend has counted a collective."""
-    for handle in list(dist.distributed_c10d._world.pg_map):
+    for handle in c10d.group_names():
         if (group := group_of(handle)) and not group.is_fake:
-            for device in handle._device_types:
-                backend: Any = handle._get_backend(device)
-                if backend._get_sequence_number_for_group() > 0:
-                    group.warm.add(group.transport(device.type))
+            group.warm.update(map(group.transport, c10d.devices_used(handle)))
 
 
-def name_world_after_mesh_axes() -> None:
+def naming_the_world(make: Any) -> Any:
     """An axis that spans the world reuses the default group, whose description says nothing of it."""
-    make = DeviceMesh.__init__
 
     @functools.wraps(make)
     def make_and_name(mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> None:
@@ -115,4 +106,4 @@ def name_world_after_mesh_axes() -> None:
                 if size == this_world()[1] and (group := group_of(mesh.get_group(axis))):
                     group.label = axis
 
-    DeviceMesh.__init__ = make_and_name  # type: ignore[method-assign,assignment]
+    return make_and_name

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from harness._torch import compat
+from harness._torch import c10d, compat
 from harness._util.calls import POINT_TO_POINT
 from harness.intercept import chain
 from harness.intercept.chain import Use
@@ -45,7 +45,7 @@ class LazyGroups(chain.Interceptor):
 def _meet(use: Use) -> None:
     # The backend's own methods bypass the dispatcher, and so the tap.
     handle: Any = use.group.handle()
-    backend = handle._get_backend(torch.device("cpu"))
+    backend = c10d.backend_of(handle, "cpu")
     try:
         if not use.is_pair:
             backend.barrier().wait()

@@ -85,7 +85,7 @@ def signature(name: str, arguments: dict[str, Any], members: Sequence[int]) -> S
 
 
 def _memory_order(name: str, arguments: dict[str, Any]) -> str:
-    """Where the backend works on a tensor's memory as it lies, the members' must lie alike."""
+    """Where the backend ignores strides, the members' tensors must have the same."""
     if name not in _TAKEN_AS_THEY_LIE:
         return ROW_MAJOR
     given = arguments[_TAKEN_AS_THEY_LIE[name]]

@@ -8,13 +8,14 @@ import inspect
 import os
 import sys
 from datetime import timedelta
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from harness._torch import compat
+from harness._torch import c10d, compat
+from harness._torch.patches import distributed as patches
 from harness._util.calls import POINT_TO_POINT, group_label
 from harness._util.frames import caller_of_backward, site_of
 from harness.intercept import chain, groups
@@ -38,12 +39,15 @@ def install() -> None:
     for name in OPS:
         if hasattr(torch.ops.c10d, name):
             _tap_op(name)
-    _tap_waits()
-    _tap_store()
-    _tap_batches()
-    _tap_creation()
-    _tap_splits()
-    groups.name_world_after_mesh_axes()
+    patches.WORK_WAIT.wrap(_tapped_wait)
+    patches.FUTURE_WAIT.wrap(_tapped_future)
+    for patch in patches.STORE_READS:
+        patch.wrap(_tapped_store)
+    patches.START_BATCH.wrap(partial(_tapped_batch, starts=True))
+    patches.END_BATCH.wrap(partial(_tapped_batch, starts=False))
+    patches.NEW_GROUP.wrap(_tapped_creation)
+    patches.wrap_split_group(_tapped_split)
+    patches.NEW_MESH.wrap(groups.naming_the_world)
     groups.note_earlier_use()
 
 
@@ -56,7 +60,7 @@ def work_in(result: Any) -> dist.Work | None:
 @cache
 def _tap_op(name: str) -> torch.library.Library:
     op = getattr(torch.ops.c10d, name).default
-    names = [argument.name for argument in op._schema.arguments]
+    names = c10d.argument_names(op)
     redispatch, below, unbox = compat.redispatcher(op), compat.BELOW_BACKEND_SELECT, dist.ProcessGroup.unbox
 
     def kernel(keys: Any, *args: Any) -> Any:
@@ -82,10 +86,10 @@ def _describe(group: groups.Group, made: Signature, arguments: dict[str, Any]) -
     milliseconds = arguments.get("timeout", -1)
     timeout = milliseconds / 1000 if milliseconds > 0 else None
     caller = sys._getframe(2).f_back
-    while caller and caller.f_code.co_filename == compat.__file__:
+    while caller and caller.f_globals is vars(compat):
         caller = caller.f_back
     direct = caller is not None and caller.f_globals is _C10D
-    lender = caller_of_backward() if made.device != "cpu" and torch._C._current_graph_task_id() >= 0 else None
+    lender = caller_of_backward() if made.device != "cpu" and c10d.is_in_backward() else None
     use = Use(group, made, site_of(caller, lender), transport, transport not in group.warm, timeout, direct)
     if made.op not in POINT_TO_POINT:
         return use
@@ -108,60 +112,48 @@ def _seconds(timeout: timedelta | float | None) -> float | None:
     return (timeout.total_seconds() if isinstance(timeout, timedelta) else timeout) or None
 
 
-def _tap_waits() -> None:
-    real = dist.Work.wait
-
+def _tapped_wait(real: Any) -> Any:
     def wait(work: dist.Work, *args: Any, **kwargs: Any) -> Any:
         timeout = _seconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else None
         return chain.around("wait", (work, timeout), lambda: real(work, *args, **kwargs))
 
-    dist.Work.wait = compat.uncompiled(wait)  # type: ignore[method-assign]
-    future: Any = torch._C.Future
-    real_for_future = future.wait
-    future.wait = compat.uncompiled(
-        lambda self: chain.around("wait_for_future", (), lambda: real_for_future(self))
-    )
+    return compat.uncompiled(wait)
 
 
-def _tap_store() -> None:
-    def tapped(real: Any) -> Any:
-        def wait(store: Any, *args: Any, **kwargs: Any) -> Any:
-            root = getattr(store, "_underlying_non_prefix_store", store)
-            # Somebody outside the job may set a key in any other store.
-            if not args or str(getattr(root, "port", None)) != os.environ.get("MASTER_PORT"):
-                return real(store, *args, **kwargs)
-            keys = (args[0],) if isinstance(args[0], str) else tuple(args[0])
-            timeout = _seconds(args[1] if len(args) > 1 else kwargs.get("timeout", root.timeout))
-            return chain.around("wait_for_keys", (keys, timeout), lambda: real(store, *args, **kwargs))
-
-        return wait
-
-    for name in "get", "wait":
-        setattr(dist.Store, name, tapped(getattr(dist.Store, name)))
+def _tapped_future(real: Any) -> Any:
+    return compat.uncompiled(lambda future: chain.around("wait_for_future", (), lambda: real(future)))
 
 
-def _tap_batches() -> None:
-    def tapped(real: Any, starts: bool) -> Any:
-        def coalesce(handle: dist.ProcessGroup, device: torch.device) -> Any:
-            if (group := groups.group_of(handle)) is None or not group.transport(device.type).queues:
-                return real(handle, device)
-            group.coalescing = starts
-            return chain.around("coalesce", (group, starts), lambda: real(handle, device))
+def _tapped_store(real: Any) -> Any:
+    def wait(store: Any, *args: Any, **kwargs: Any) -> Any:
+        root = c10d.root_of(store)
+        # Somebody outside the job may set a key in any other store.
+        if not args or str(getattr(root, "port", None)) != os.environ.get("MASTER_PORT"):
+            return real(store, *args, **kwargs)
+        keys = (args[0],) if isinstance(args[0], str) else tuple(args[0])
+        timeout = _seconds(args[1] if len(args) > 1 else kwargs.get("timeout", root.timeout))
+        return chain.around("wait_for_keys", (keys, timeout), lambda: real(store, *args, **kwargs))
 
-        return compat.uncompiled(coalesce)
-
-    for name, starts in ("_start_coalescing", True), ("_end_coalescing", False):
-        setattr(dist.ProcessGroup, name, tapped(getattr(dist.ProcessGroup, name), starts))
+    return wait
 
 
-def _tap_splits() -> None:
-    real = dist.distributed_c10d.split_group
+def _tapped_batch(real: Any, starts: bool) -> Any:
+    def coalesce(handle: dist.ProcessGroup, device: torch.device) -> Any:
+        if (group := groups.group_of(handle)) is None or not group.transport(device.type).queues:
+            return real(handle, device)
+        group.coalescing = starts
+        return chain.around("coalesce", (group, starts), lambda: real(handle, device))
+
+    return compat.uncompiled(coalesce)
+
+
+def _tapped_split(real: Any) -> Any:
     parameters = inspect.signature(real)
 
     @wraps(real)
     def split_group(*args: Any, **kwargs: Any) -> Any:
         given = parameters.bind(*args, **kwargs).arguments
-        parent = groups.group_of(given.get("parent_pg") or dist.distributed_c10d._get_default_group())
+        parent = groups.group_of(given.get("parent_pg") or c10d.default_group())
         if parent is None or parent.is_fake:
             return real(*args, **kwargs)
         key = groups.key_for_new(f"split of {parent.key}", is_world=False)
@@ -172,14 +164,10 @@ def _tap_splits() -> None:
             part.key = f"{key} {hash(part.members):x}"  # its name may have been used before
         return made
 
-    for module in dist, dist.distributed_c10d, dist.device_mesh:
-        if getattr(module, "split_group", None) is real:
-            vars(module)["split_group"] = split_group
+    return split_group
 
 
-def _tap_creation() -> None:
-    # The world, new_group and every mesh axis are all made through this one function.
-    real = dist.distributed_c10d._new_process_group_helper
+def _tapped_creation(real: Any) -> Any:
     parameters = inspect.signature(real)
 
     @wraps(real)
@@ -199,4 +187,4 @@ def _tap_creation() -> None:
         )
         return chain.around("create", (creation,), lambda: real(*args, **kwargs))
 
-    dist.distributed_c10d._new_process_group_helper = create
+    return create

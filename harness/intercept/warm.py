@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from harness import intercept
 from harness._util.errors import ColdGroup, RunError
 from harness._util.frames import show_site
 from harness._util.wording import spans
 from harness.intercept import chain, tap
-
-open_blocks = 0  # ranks that are launched inside one get a block of their own
 
 
 class _FirstUses(chain.Interceptor):
@@ -28,13 +27,12 @@ class _FirstUses(chain.Interceptor):
 @contextmanager
 def expect_warm_groups() -> Iterator[None]:
     """Raise `ColdGroup` on leaving the block if any thread first used a group inside it."""
-    global open_blocks
     tap.add(first_uses := _FirstUses())
-    open_blocks += 1
+    intercept.warm_blocks += 1
     try:
         yield
     finally:
-        open_blocks -= 1
+        intercept.warm_blocks -= 1
         chain.remove(first_uses)
     if first_uses.error:
         raise RunError("expect_warm_groups failed, so it checked nothing.") from first_uses.error
@@ -48,7 +46,7 @@ def _report(uses: list[chain.Use]) -> str:
     for use in uses:
         lines.append(f"  {use.group.label} [{spans(use.group.members)}], by {use.signature.op}")
         lines += [f"      {line}" for line in show_site(use.site)]
-    cure = (
+    fix = (
         "On NCCL a first use blocks until every member arrives. Call harness.warm_up(mesh) before the block."
     )
-    return "\n".join([*lines, "", cure])
+    return "\n".join([*lines, "", fix])

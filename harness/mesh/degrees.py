@@ -106,15 +106,15 @@ def _arithmetic(fixed: dict[str, int]) -> str:
 
 def _would_fit(world_size: int, degrees: dict[str, int], other_worlds: str) -> str:
     """Every way to make the degrees fit by changing one number."""
-    cures = [f"a world size of {other_worlds}"]
+    fixes = [f"a world size of {other_worlds}"]
     for axis in (axis for axis, degree in degrees.items() if degree != -1):
         others = math.prod(degree for other, degree in degrees.items() if other != axis)
         left, remainder = divmod(world_size, abs(others))
         if not remainder:  # a negative product means that another axis is free to take up the slack
-            cures.append(f"{DEGREE_KEY[axis]} {_divisors(left) if others < 0 else left}")
-    if len(cures) == 1:
-        cures.append(f"degrees that multiply to {world_size}, chosen from {_divisors(world_size)}")
-    return "What would fit:" + "".join(f"\n  {cure}" for cure in cures)
+            fixes.append(f"{DEGREE_KEY[axis]} {_divisors(left) if others < 0 else left}")
+    if len(fixes) == 1:
+        fixes.append(f"degrees that multiply to {world_size}, chosen from {_divisors(world_size)}")
+    return "What would fit:" + "".join(f"\n  {fix}" for fix in fixes)
 
 
 def _divisors(number: int) -> str:

@@ -1,11 +1,12 @@
 """Clipping and stepping where parameters lie on different meshes, which torch's own functions refuse."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 
 def without_partial_sums(tensor: torch.Tensor) -> torch.Tensor:
@@ -26,27 +27,17 @@ def clip_grad_norm(parameters: Iterable[torch.Tensor], max_norm: float) -> torch
 
     Every rank must call it, with its share of the same parameters.
     """
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    if not gradients:
-        return torch.zeros(())
-    squares = torch.stack([_share_of_square(without_partial_sums(gradient)) for gradient in gradients]).sum()
-    dist.all_reduce(squares)
-    norm = squares.sqrt()
-    scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)  # as torch does
-    for gradient in gradients:
-        local(gradient).mul_(scale)
+    alike: dict[object, list[Any]] = defaultdict(list)  # torch's functions take one mesh at a time
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            parameter.grad = gradient = without_partial_sums(gradient)
+            layout = (gradient.device_mesh, gradient.placements) if isinstance(gradient, DTensor) else None
+            alike[layout].append(parameter)
+    norms = [get_total_norm([parameter.grad for parameter in group]) for group in alike.values()]
+    norm = get_total_norm([each.full_tensor() if isinstance(each, DTensor) else each for each in norms])
+    for group in alike.values():
+        clip_grads_with_norm_(group, max_norm, norm)
     return norm
-
-
-def _share_of_square(gradient: torch.Tensor) -> torch.Tensor:
-    """Ranks that hold the same piece each count for their share of it."""
-    copies = dist.get_world_size()
-    if isinstance(gradient, DTensor):
-        for axis, placement in enumerate(gradient.placements):
-            copies //= 1 if placement.is_replicate() else gradient.device_mesh.size(axis)
-    precise = torch.promote_types(gradient.dtype, torch.float32)
-    norm: torch.Tensor = torch.linalg.vector_norm(local(gradient), dtype=precise)
-    return norm.square() / copies
 
 
 def step_mixed_groups_singly(optimizer: torch.optim.Optimizer, *_: Any) -> None:

@@ -93,10 +93,10 @@ def _name_axes(shape: tuple[int, ...], degrees: dict[str, int]) -> dict[str, int
     for axis, degree in degrees.items():
         if degree not in (-1, sizes.get(axis, 1)):
             layout = " x ".join(f"{SHORT_NAME[name]} {size}" for name, size in sizes.items())
-            cure = f"Set it to {sizes[axis]}" if axis in sizes else "Give the grid a level for it"
+            fix = f"Set it to {sizes[axis]}" if axis in sizes else "Give the grid a level for it"
             raise PlanError(
                 f"{DEGREE_KEY[axis]} is {degree}, which contradicts the grid ({layout}). "
-                f"{cure}, or leave it out."
+                f"{fix}, or leave it out."
             )
     return {axis: sizes.get(axis, 1) for axis in (REPLICATE, SHARD, TENSOR) if axis in sizes | degrees}
 

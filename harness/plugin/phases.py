@@ -12,10 +12,10 @@ from harness._util import clock
 from harness._util.errors import RunError
 from harness._util.wording import name_ranks
 from harness.runtime import pickling
-from harness.runtime.messages import Died, Excuse, Failed
+from harness.runtime.messages import Died, EarlyEnd, Failed
 from harness.runtime.outcome import RunOutcome
 
-_WEIGHTS = [None, Excuse.XFAILED, Excuse.SKIPPED, Excuse.EXITED]  # whose report stands for the test
+_WEIGHTS = [None, EarlyEnd.XFAILED, EarlyEnd.SKIPPED, EarlyEnd.EXITED]  # whose report stands for the test
 _PHASES = {"setup": " in set-up", "teardown": " in teardown"}
 
 
@@ -34,7 +34,9 @@ def failure_in(
     """A phase that did not pass, as a message. A pass against an xfail mark is a pass here."""
     if report.passed or (error is None and report.longreprtext.startswith("[XPASS(strict)]")):
         return None
-    excused = None if report.failed else Excuse.XFAILED if hasattr(report, "wasxfail") else Excuse.SKIPPED
+    early_end = (
+        None if report.failed else EarlyEnd.XFAILED if hasattr(report, "wasxfail") else EarlyEnd.SKIPPED
+    )
     summary = pickling.summarise(error) if error else report.longreprtext.strip().rpartition("\n")[2]
     # Only the failing lines decide what counts as identical: the full text has addresses and tmp paths.
     crash = getattr(report.longrepr, "reprcrash", None)
@@ -46,7 +48,7 @@ def failure_in(
         summary,
         identity,
         pickling.dumps(serialised(report, config)),
-        excused,
+        early_end,
         knock_on,
         wants_gpu,
     )
@@ -114,7 +116,7 @@ def merge_into(
         return
     if call.excinfo and not outcome.has_failed():  # the caller's own, such as a warning that is an error
         return
-    causes = sorted(outcome.causes(), key=lambda cause: _WEIGHTS.index(getattr(cause[1], "excused", None)))
+    causes = sorted(outcome.causes(), key=lambda cause: _WEIGHTS.index(getattr(cause[1], "early_end", None)))
     if not causes:
         data = next((left.unexpected_pass for left in leavings.values() if left.unexpected_pass), None)
         if data:

@@ -49,7 +49,7 @@ class Caller:
         for warning in outcome.found(Warning):
             try:
                 self.warn(warning)
-            except Warning:  # the user may have no way to mend it, so only a filter that names it counts
+            except Warning:  # the user may have no way to fix it, so only a filter that names it counts
                 named = any(each[0] == "error" and each[2] is type(warning) for each in warnings.filters)
                 if named and not (outcome.failures or outcome.verdict):
                     raise

@@ -56,7 +56,7 @@ class FlightRecord(NamedTuple):
     dump: dict[str, Any]
 
 
-class Excuse(Enum):
+class EarlyEnd(Enum):
     """A failure that is no reason to stop the other ranks."""
 
     SKIPPED = "skipped"
@@ -69,7 +69,7 @@ class Failed(NamedTuple):
     summary: str  # one line
     text: str  # the whole traceback
     payload: bytes | None = None  # the pickled exception, or pytest's report
-    excused: Excuse | None = None
+    early_end: EarlyEnd | None = None
     knock_on: bool = False  # it looks like the result of another rank's end
     wants_gpu: bool = False  # it looks like the lack of CUDA or NCCL
 

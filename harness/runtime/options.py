@@ -81,7 +81,7 @@ class _About(NamedTuple):
 
 
 _Path = str | os.PathLike[str] | None
-_Words = str | Iterable[str]
+_Words = str | Iterable[str] | None
 
 
 class Settings(TypedDict, total=False):

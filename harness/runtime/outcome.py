@@ -5,12 +5,12 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
+from harness._util import timing
 from harness._util.errors import Finding, Mismatch, RankDied, RunError, add_note
 from harness._util.wording import fold, name_ranks, rank_table
 from harness.runtime import backends
-from harness.runtime.messages import Died, Excuse, Failed, Unhandled
+from harness.runtime.messages import Died, EarlyEnd, Failed, Unhandled
 
-_DEATH_IS_HEARD_LATE = 0.1  # its peers can report the broken connection sooner
 _TRY_EMULATED = (
     'This code wants CUDA or NCCL. Emulated GPUs run it as it is: pass backend="emulated", '
     "--ranks-backend=emulated to pytest, or --backend emulated to mesh-harness run."
@@ -39,15 +39,17 @@ class RunOutcome:
 
     def add(self, rank: int, trouble: Trouble) -> None:
         earlier = self.failures.get(rank)
-        if earlier is None or (_excused(earlier) and not _excused(trouble)):
+        if earlier is None or (_ended_early(earlier) and not _ended_early(trouble)):
             self.failures[rank] = trouble
 
     def has_failed(self) -> bool:
-        return not all(map(_excused, self.failures.values()))
+        return not all(map(_ended_early, self.failures.values()))
 
     def xfailed(self) -> set[int]:
         return {
-            rank for rank, each in self.failures.items() if getattr(each, "excused", None) is Excuse.XFAILED
+            rank
+            for rank, each in self.failures.items()
+            if getattr(each, "early_end", None) is EarlyEnd.XFAILED
         }
 
     def own_failures(self) -> set[int]:
@@ -59,7 +61,7 @@ class RunOutcome:
         folded = fold(
             ordered, key=lambda trouble: trouble.text if isinstance(trouble, Failed) else repr(trouble[1:])
         )
-        if any(not _knock_on(trouble) and not _excused(trouble) for _, trouble in folded):
+        if any(not _knock_on(trouble) and not _ended_early(trouble) for _, trouble in folded):
             folded = [(ranks, trouble) for ranks, trouble in folded if not _knock_on(trouble)]
         return [(sorted(ranks), trouble) for ranks, trouble in folded]
 
@@ -67,7 +69,7 @@ class RunOutcome:
         """Whether the watch's verdict is the cause, rather than a rank's own failure."""
         if self.broken:
             return True
-        hard = [trouble for _, trouble in self.causes() if not _excused(trouble)]
+        hard = [trouble for _, trouble in self.causes() if not _ended_early(trouble)]
         if self.verdict is None or not hard:
             return self.verdict is not None
         return self.verdict_time < (math.inf if isinstance(hard[0], Died) else hard[0].time)
@@ -137,8 +139,8 @@ class RunOutcome:
         return results
 
 
-def _excused(trouble: Trouble) -> bool:
-    return isinstance(trouble, Failed) and trouble.excused is not None
+def _ended_early(trouble: Trouble) -> bool:
+    return isinstance(trouble, Failed) and trouble.early_end is not None
 
 
 def _knock_on(trouble: Trouble) -> bool:
@@ -146,8 +148,8 @@ def _knock_on(trouble: Trouble) -> bool:
 
 
 def _precedence(trouble: Trouble) -> tuple[bool, bool, float]:
-    early = _DEATH_IS_HEARD_LATE if isinstance(trouble, Died) else 0
-    return _excused(trouble), _knock_on(trouble), trouble.time - early
+    early = timing.DEATH_IS_HEARD_LATE if isinstance(trouble, Died) else 0
+    return _ended_early(trouble), _knock_on(trouble), trouble.time - early
 
 
 def _summary(trouble: Trouble) -> str:

@@ -15,14 +15,16 @@ from typing import Any
 import cloudpickle
 from tblib import Traceback, pickling_support
 
+from harness import emulation
 from harness._torch.knock_on import is_knock_on
+from harness._torch.without_import import on_host, untyped
 from harness._util import clock
 from harness._util.frames import Role, mark, roles_of
-from harness.runtime.messages import Excuse, Failed
+from harness.runtime.messages import EarlyEnd, Failed
 
 mark(__file__, Role.OBSERVER)
 
-_EXCUSES = {"Skipped": Excuse.SKIPPED, "SkipTest": Excuse.SKIPPED, "XFailed": Excuse.XFAILED}
+_EARLY_ENDS = {"Skipped": EarlyEnd.SKIPPED, "SkipTest": EarlyEnd.SKIPPED, "XFailed": EarlyEnd.XFAILED}
 _MOST_FRAMES = 100  # of a RecursionError's thousand
 _NO_GPU = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver version|NCCL built in"
@@ -46,11 +48,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if type(value) is not ModuleType and sys.modules.get(value.__name__) is value:
                 return import_module, (value.__name__,)
         elif _is_on_emulated_gpu(value):  # which the other side may lack
-            on_host = _untyped(value).cpu()
-            typed = value is not _untyped(value)
-            return (
-                type(value)(wrap_storage=on_host, dtype=value.dtype, _internal=True) if typed else on_host
-            ).__reduce__()
+            return on_host(value).__reduce__()
         elif isinstance(value, FunctionType | type):
             self.modules.add(value.__module__)
             # pytest's outcomes claim to be builtins, so they would come back as look-alike classes.
@@ -62,11 +60,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _is_on_emulated_gpu(value: Any) -> bool:
     is_storage = type(value).__name__ in ("TypedStorage", "UntypedStorage")
-    return is_storage and "harness.emulation.process" in sys.modules and "cuda" in str(_untyped(value).device)
-
-
-def _untyped(storage: Any) -> Any:
-    return getattr(storage, "_untyped_storage", storage)
+    return is_storage and emulation.is_installed() and "cuda" in str(untyped(value).device)
 
 
 def _pytest_outcome(name: str) -> Any:
@@ -123,11 +117,13 @@ def failure_of(error: BaseException) -> Failed:
         frames = frames.tb_next
     BaseException.with_traceback(error, frames)  # assignment would fail on a frozen dataclass
     kinds = {kind.__name__ for kind in type(error).__mro__}
-    excused = next((_EXCUSES[kind] for kind in kinds & _EXCUSES.keys()), None)
+    early_end = next((_EARLY_ENDS[kind] for kind in kinds & _EARLY_ENDS.keys()), None)
     if type(error).__name__ == "Exit" and getattr(error, "returncode", None) == 0:
-        excused = Excuse.EXITED
+        early_end = EarlyEnd.EXITED
     text = "".join(traceback.format_exception(error))
-    return Failed(now, summarise(error), text, _pickled(error), excused, is_knock_on(error), wants_gpu(error))
+    return Failed(
+        now, summarise(error), text, _pickled(error), early_end, is_knock_on(error), wants_gpu(error)
+    )
 
 
 def _is_runner(frame: FrameType) -> bool:

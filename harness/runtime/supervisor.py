@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
-from harness._util import clock
-from harness._util.errors import Finding, Mismatch, RunError, RunTimeout
+from harness._util import clock, timing
+from harness._util.errors import Finding, InternalError, Mismatch, RunError, RunTimeout
 from harness._util.wording import rank_table
 from harness.hangs import report
 from harness.hangs.judge.ledger import differences
@@ -26,12 +26,6 @@ from harness.training.audit.follower import Follower
 from harness.training.audit.notes import LeftOut, StepNote, Wrote
 
 _log = logging.getLogger(__name__)
-
-# Seconds after the first sign of trouble.
-_LET_OTHERS_FAIL = 0.3  # then finished ranks are ended, so that those waiting for them can clean up
-_LET_MEMBERS_ARRIVE = 0.5  # at a mismatch, so that the report has every side
-_GIVE_UP = 0.9
-_ANSWER_WITHIN = 0.5
 
 
 class Ranks(Protocol):
@@ -89,7 +83,7 @@ class _Supervisor:
         deadline = clock.monotonic() + self._options.deadline
         trouble_since = math.inf
         while True:
-            self._listen(0.03)
+            self._listen(timing.POLL)
             now = clock.monotonic()
             if outcome.broken:
                 break
@@ -150,14 +144,14 @@ class _Supervisor:
             return False  # it is at a post-mortem prompt
         if (meeting := self._ledger.mismatch) and not self._outcome.has_failed():
             members = {member for call in meeting.values() for member in call.members}
-            return members <= meeting.keys() or waited > _LET_MEMBERS_ARRIVE
+            return members <= meeting.keys() or waited > timing.LET_MEMBERS_ARRIVE
         if not self._outcome.has_failed():  # a finding, which other ranks may be about to share
-            return waited > _LET_OTHERS_FAIL
+            return waited > timing.LET_OTHERS_FAIL
         if len(self._over | self._outcome.own_failures()) == self._size and not meeting:
             return False  # nobody is kept waiting, so let their teardowns take their time
-        if waited > _LET_OTHERS_FAIL:
+        if waited > timing.LET_OTHERS_FAIL:
             self._ranks.release(self._over)
-        return waited > _GIVE_UP
+        return waited > timing.GIVE_UP
 
     def _listen(self, seconds: float) -> None:
         for rank, message in self._ranks.poll(seconds):
@@ -174,7 +168,7 @@ class _Supervisor:
                 case FlightRecord():
                     self._flight_records[rank] = message.dump
                 case Broke():
-                    self._outcome.broken = RunError(message.report)
+                    self._outcome.broken = InternalError(message.report)
                 case Finding():
                     self._found(message, [rank])
                 case StepNote() | Wrote() | LeftOut():
@@ -189,7 +183,8 @@ class _Supervisor:
                     self._over.add(rank)
                 case Done():
                     self._outcome.values[rank] = message.value
-                    self._outcome.groupless += [rank] * (not message.made_a_group)
+                    if not message.made_a_group:
+                        self._outcome.groupless.append(rank)
                     if message.peak_memory is not None:
                         self._outcome.peak_memory[rank] = message.peak_memory
                     self._over.add(rank)
@@ -209,9 +204,9 @@ class _Supervisor:
     def _ask_everyone(self, flight_recorder: bool = False) -> dict[int, RankState]:
         states = self._watcher.states = {}
         self._ranks.ask(StateRequest(flight_recorder))
-        deadline = clock.monotonic() + _ANSWER_WITHIN * (4 if flight_recorder else 1)
+        deadline = clock.monotonic() + timing.LAST_ANSWER * (4 if flight_recorder else 1)
         while len(states) < self._size and clock.monotonic() < deadline:
-            self._listen(0.03)
+            self._listen(timing.POLL)
         return states
 
     def whereabouts(self) -> str:

@@ -1,4 +1,4 @@
-"""The faults behind the reported one: each shows on stock Composer, and one part of the patch cures it."""
+"""The faults behind the reported one: each shows on stock Composer, and one part of the patch fixes it."""
 
 import contextlib
 import shutil

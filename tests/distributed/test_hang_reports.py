@@ -9,7 +9,7 @@ import torch.distributed as dist
 from expecttest import assert_expected_inline
 
 import harness
-from harness.hangs import watcher
+from harness._util import timing
 from tests.support.programs import assert_names_its_lines, cold_mesh, total
 
 
@@ -38,7 +38,7 @@ Deadlock: 3 of 4 ranks wait for a call that cannot come.
                  FILE in main  dist.all_reduce(torch.ones(128), group=group)
   rank 2         returned after all_reduce #1 on data_parallel_shard [0-3] at FILE
 
-The histories part at all_reduce #2 on data_parallel_shard [0-3]: ranks 0, 1, 3 came to it at FILE; rank 2 never came.
+Ranks first differ at all_reduce #2 on data_parallel_shard [0-3]: ranks 0, 1, 3 came to it at FILE; rank 2 never came.
 
 They have met from different lines since all_reduce #1 on data_parallel_shard [0-3]: ranks 0, 1, 3 at FILE; rank 2 at FILE.""",
     )
@@ -64,7 +64,7 @@ def test_when_unsure_it_voices_a_suspicion_and_waits_for_the_deadline(ranks, mon
             time.sleep(600)  # <-
         dist.barrier()  # <-
 
-    monkeypatch.setattr(watcher, "SUSPECT_AFTER", 0.5)
+    monkeypatch.setattr(timing, "SUSPECT_AFTER", 0.5)
     with pytest.raises(harness.RunTimeout) as caught:
         ranks.run(program, world_size=2, timeout=4, backend="gloo")
     assert_names_its_lines(caught.value, program)

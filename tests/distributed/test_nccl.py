@@ -77,24 +77,10 @@ def test_the_stress_test_claims_a_reproduction_only_if_one_hung(ranks):
 
 
 @pytest.mark.nccl_only
-def test_our_world_is_plain_nccl_and_carries_cpu_tensors_with_one_warning(ranks):
-    def program():
-        on_cpu, on_gpu = torch.ones(1), ones()
-        for group in None, dist.new_group():
-            dist.all_reduce(on_cpu, group=group)  # <-
-        dist.all_reduce(on_gpu)
-        return dist.get_backend(), on_cpu.item(), on_gpu.item()
-
-    def in_its_own_world():
-        dist.init_process_group("nccl")
-        dist.all_reduce(torch.ones(1))
-
-    with pytest.warns(harness.GpuWarning, match="a plain NCCL job would refuse") as warned:
-        assert ranks.run(program, preload="tests.support.lenient_world") == [("nccl", 4, 2)] * 2
-    (warning,) = [each.message for each in warned if each.category is harness.GpuWarning]
-    assert_names_its_lines(warning, program)
+def test_our_world_is_plain_nccl_and_refuses_cpu_tensors(ranks):
+    assert ranks.run(dist.get_backend) == ["nccl"] * 2
     with pytest.raises(RuntimeError, match="device type cpu"):
-        ranks.run(in_its_own_world, preload="tests.support.lenient_world")
+        ranks.run(lambda: dist.all_reduce(torch.ones(1)))
 
 
 HOST_WAITS = {

@@ -110,12 +110,12 @@ def test_the_abort_of_an_earlier_attempt_is_not_obeyed():
 
 
 def break_our_code():
-    harness.hangs.live.attach._monitor._witness.testify = None
+    harness.hangs.live.attach._monitor._reader.read = None
 
 
 def lose_the_store():
     wait_until(lambda: hasattr(harness.hangs.live.attach._monitor, "_board"))
-    harness.hangs.live.attach._monitor._board._bell.socket.shutdown(2)
+    harness.hangs.live.attach._monitor._board._waiter.socket.shutdown(2)
 
 
 def put_a_pickle_in_the_store():

@@ -78,7 +78,7 @@ def test_last():
         "3 failed, 3 passed, 2 skipped, 2 deselected",
         "Failed on rank 3 of 4",
         "Failed on rank 1 of 4",
-        "The histories part",
+        "Ranks first differ",
     ):
         assert job.output.count(once) == 1, once
     assert len(list(ElementTree.parse(tmp_path / "out.xml").iter("testcase"))) == 8

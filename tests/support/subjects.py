@@ -106,7 +106,7 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.section("known faults of stock Composer")
         for summary, count in known.items():
             terminalreporter.line(f"{count:3} x {summary}")
-        terminalreporter.line("harness.composer.patch() cures them: see docs/composer.md")
+        terminalreporter.line("harness.composer.patch() fixes them: see docs/composer.md")
     skips = terminalreporter.stats.get("skipped", ())
     if count := sum(_NO_COMPOSER in str(report.longrepr) for report in skips):
         terminalreporter.line(f"{count} skipped. {_NO_COMPOSER}.")

@@ -96,9 +96,9 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
 def _hint(lines: list[str]) -> str:
     """Look for a cause that is hard to see, which may lie a line before the parser gave up."""
     for number, line in list(enumerate(lines, 1))[-2:]:
-        for pattern, cure in _HINTS.items():
+        for pattern, fix in _HINTS.items():
             if re.match(pattern, line):
-                return f" Line {number} {cure}."
+                return f" Line {number} {fix}."
     return ""
 
 

@@ -25,11 +25,11 @@ def number_warnings(written: dict[str, Any], where: str) -> list[str]:
     for axis, key in DEGREE_KEY.items():
         if key in written and not isinstance(written[key], int) and (axis, written[key]) != (REPLICATE, None):
             shown = "null" if written[key] is None else brief(written[key])
-            cure = (
+            fix = (
                 "Leave it out" if written[key] is None else "Write a bare integer, or use oc.decode on oc.env"
             )
             warnings.append(
-                f"{where}.{key} is {shown}, which Composer does not convert to an integer. {cure}."
+                f"{where}.{key} is {shown}, which Composer does not convert to an integer. {fix}."
             )
     return warnings
 
@@ -70,8 +70,8 @@ def _fsdp1_warnings(config: Config) -> Iterator[str]:
     fsdp, plan, strategy = config.fsdp, config.plan, _strategy(config)
     if "device_mesh" in fsdp:
         degrees = [f"{DEGREE_KEY[axis]}: {plan.degree(axis)}" for axis in plan.names if axis != TENSOR]
-        cure = "This order of ranks needs FSDP2." if plan.order else f"In its place write {listed(degrees)}."
-        yield f"Under FSDP1, Composer refuses device_mesh from 0.24.1 on. {cure}"
+        fix = "This order of ranks needs FSDP2." if plan.order else f"In its place write {listed(degrees)}."
+        yield f"Under FSDP1, Composer refuses device_mesh from 0.24.1 on. {fix}"
     if strategy in _HYBRID_FALLBACK and plan.degree(REPLICATE) is None:
         yield (
             f"{strategy} has no {DEGREE_KEY[REPLICATE]} to go with it, so Composer falls back to "

@@ -12,7 +12,7 @@ from harness.composer.config.layout import Layout, with_whole_numbers
 from harness.composer.fixes.config import degrees_of
 from harness.composer.fixes.edits import around, is_fsdp2
 from harness.composer.fixes.weights import around_sharding
-from harness.intercept.average import mend_old_gloo
+from harness.intercept.average import fix_old_gloo
 from harness.mesh.build import warm_up
 from harness.mesh.plan import REPLICATE, SHARD, TENSOR, MeshPlan, PlanError
 
@@ -62,7 +62,7 @@ WARM_UP = [_warm_up_mesh, _warm_up_resharding]
 def GLOO(original: Callable[..., Any], device: Any, config: Any, tp_config: Any) -> Any:
     """On the CPU, older torch sums FSDP2's gradients and cannot run HSDP."""
     if is_fsdp2(config) and device.name == "cpu":
-        mend_old_gloo()
+        fix_old_gloo()
     return original(device, config, tp_config)
 
 

@@ -43,8 +43,10 @@ def explain(dumps: Dumps) -> Explanation:
     notes = list(_notes(dumps, found, missing, None in groups, bool(groups)))
     text = found.report(headline).replace("gave no answer", "left no dump that can be read")
     listed = "".join(f"\n  - {note}" for note in notes)
-    text += f"\n\nWhat the dumps cannot show:{listed}" * bool(notes)
-    text += "\n\nThese dumps are from emulated GPUs." * dumps.emulated
+    if notes:
+        text += f"\n\nWhat the dumps cannot show:{listed}"
+    if dumps.emulated:
+        text += "\n\nThese dumps are from emulated GPUs."
     return Explanation(verdict, size, found.waiting, found.awaited, missing, dumps.emulated, notes, text)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness._util.calls import compact, group_label
 from harness._util.frames import Frame, Site, users_frames
-from harness.hangs.dumps.history import End, History, Lane, Shape, shared
+from harness.hangs.dumps.history import CallSequence, End, History, Shape, shared
 
 MOST_RANKS = 2**20
 
@@ -56,7 +56,7 @@ def history_of(
             continue
         lane = history.lanes.get(key)
         if lane is None or position != lane.last + 1:  # as after a group of that name is made anew
-            lane = history.lanes[key] = Lane(
+            lane = history.lanes[key] = CallSequence(
                 _text(group_label(description)), members, backend != "gloo", position
             )
         lane.add(_shape(entry, title), entry["record_id"] + 1, _end(last))

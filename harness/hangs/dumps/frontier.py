@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from harness._util.calls import compact
-from harness.hangs.dumps.history import End, History, Lane
+from harness.hangs.dumps.history import CallSequence, End, History
 from harness.hangs.judge.ledger import Ledger
 from harness.hangs.records import Call, Queued
 
@@ -23,7 +23,7 @@ class Frontier:
 
 def frontier_of(histories: Mapping[int, History], world_size: int, held: Collection[int] | None) -> Frontier:
     """`held` are the ranks that are seen to wait, or to have failed in a call. Dumps do not say."""
-    frontier, lanes, latest = Frontier(), defaultdict[str, dict[int, Lane]](dict), dict[int, Call]()
+    frontier, lanes, latest = Frontier(), defaultdict[str, dict[int, CallSequence]](dict), dict[int, Call]()
     for rank, history in sorted(histories.items()):
         for key, lane in history.lanes.items():
             lanes[key][rank] = lane
@@ -72,7 +72,7 @@ def frontier_of(histories: Mapping[int, History], world_size: int, held: Collect
     return frontier
 
 
-def _members(by_rank: Mapping[int, Lane], world_size: int, frontier: Frontier) -> Sequence[int]:
+def _members(by_rank: Mapping[int, CallSequence], world_size: int, frontier: Frontier) -> Sequence[int]:
     lane = next(iter(by_rank.values()))
     if lane.members:
         return lane.members
@@ -82,7 +82,7 @@ def _members(by_rank: Mapping[int, Lane], world_size: int, frontier: Frontier) -
     return compact(list(by_rank))
 
 
-def _call(rank: int, key: str, lane: Lane, position: int, members: Sequence[int]) -> Call:
+def _call(rank: int, key: str, lane: CallSequence, position: int, members: Sequence[int]) -> Call:
     if (index := position - lane.first) < 0:  # it came, but has since dropped the record
         return Call(rank, 0, key, position, members, "a call", lane.group)
     op, terms, site, needs_all, first_use = lane.shapes[index]
@@ -92,7 +92,7 @@ def _call(rank: int, key: str, lane: Lane, position: int, members: Sequence[int]
     )
 
 
-def _unfinished(lane: Lane, reached: int, is_latest: bool, is_held: bool | None) -> list[int]:
+def _unfinished(lane: CallSequence, reached: int, is_latest: bool, is_held: bool | None) -> list[int]:
     """`reached` is the last position that every member which answers has come to."""
     if (index := lane.ends.find(End.UNFINISHED)) >= 0:
         found = [
@@ -102,12 +102,12 @@ def _unfinished(lane: Lane, reached: int, is_latest: bool, is_held: bool | None)
     if lane.ends[-1] != End.UNKNOWN:
         return []
     if is_held is None:  # a rank that times out makes no further call, and is one ahead of the absent
-        return [lane.last] * (is_latest and lane.last == reached + 1 and lane.shapes[-1].needs_all)
+        return [lane.last] if is_latest and lane.last == reached + 1 and lane.shapes[-1].needs_all else []
     ahead = list(range(max(reached + 1, lane.first), lane.last + 1)[:_MOST_POSITIONS])
-    return (ahead or [lane.last] * is_latest) if is_held else []
+    return (ahead or ([lane.last] if is_latest else [])) if is_held else []
 
 
-def _disagreement(by_rank: Mapping[int, Lane]) -> list[int]:
+def _disagreement(by_rank: Mapping[int, CallSequence]) -> list[int]:
     """The first position at which members have different terms."""
     distinct = {(lane.first, *map(id, lane.shapes)): lane for lane in by_rank.values()}
     terms: dict[int, object] = {}
@@ -119,7 +119,7 @@ def _disagreement(by_rank: Mapping[int, Lane]) -> list[int]:
     )[:1]
 
 
-def _drift(by_rank: Mapping[int, Lane], stop: int) -> list[int]:
+def _drift(by_rank: Mapping[int, CallSequence], stop: int) -> list[int]:
     """Where the members began to meet from different lines, if they have done so ever since."""
     start, oldest = stop, max(lane.first for lane in by_rank.values())
     if stop > min(lane.last for lane in by_rank.values()) + 1:
@@ -129,7 +129,7 @@ def _drift(by_rank: Mapping[int, Lane], stop: int) -> list[int]:
         and len({lane.shapes[start - 1 - lane.first].site[:1] for lane in by_rank.values()}) > 1
     ):
         start -= 1
-    return [start] * (start < stop)
+    return [start] if start < stop else []
 
 
 def _in_line(calls: list[Call], ledger: Ledger) -> Iterator[Queued]:

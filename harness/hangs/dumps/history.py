@@ -28,7 +28,7 @@ class Shape(NamedTuple):
 
 
 @dataclass
-class Lane:
+class CallSequence:
     """A run of calls at consecutive positions."""
 
     group: str
@@ -51,7 +51,7 @@ class Lane:
 
 @dataclass
 class History:
-    lanes: dict[str, Lane] = field(default_factory=dict)
+    lanes: dict[str, CallSequence] = field(default_factory=dict)
     wrapped: bool = False  # older calls have been dropped, so a lane may be missing altogether
 
 
@@ -83,7 +83,7 @@ def from_plain(plain: Any) -> History:
     history = History(wrapped=plain["wrapped"])
     for key, (group, members, queued, first, calls) in plain["lanes"].items():
         members = range(*members["range"]) if isinstance(members, dict) else tuple(members)
-        lane = history.lanes[key] = Lane(group, members or None, queued, first)
+        lane = history.lanes[key] = CallSequence(group, members or None, queued, first)
         for shape, number, end in calls:
             lane.add(shapes[shape], number, end)
     return history

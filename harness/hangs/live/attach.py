@@ -13,17 +13,18 @@ from typing import Any
 
 import torch.distributed as dist
 
+from harness import emulation
+from harness._torch import c10d
 from harness._torch.knock_on import is_knock_on
-from harness._util import clock
+from harness._util import clock, timing
 from harness.hangs.dumps.history import End
 from harness.hangs.live.board import Board
 from harness.hangs.live.inquiry import Answer, conclude
-from harness.hangs.live.rank_state import Witness
+from harness.hangs.live.rank_state import RankReader
 from harness.hangs.rank.threads import OWN_THREAD
 from harness.intercept import chain
 
 _log = logging.getLogger("harness")
-_TICK, _PATIENCE, _LAST_WORDS = 0.25, 2.0, 12.0
 _monitor: "_Monitor | None" = None
 
 
@@ -52,7 +53,7 @@ def _switched_off(error: Exception) -> None:
 class _Monitor:
     def __init__(self, after: float, abort: bool) -> None:
         self.after, self.abort, self.pid = after, abort, os.getpid()
-        self._witness, self._token = Witness(), secrets.token_hex(4)
+        self._reader, self._token = RankReader(), secrets.token_hex(4)
         self._progress: object = None
         self._moved_at = clock.monotonic()
         self._free_at = 0.0  # from when this rank may lead an inquiry
@@ -69,13 +70,18 @@ class _Monitor:
         if not (is_ours and self._aborting):
             self._next_hook(kind, error, trace)
         if is_ours:
-            self._witness.error, self._free_at = error, min(self._free_at, clock.monotonic() + 3 * _PATIENCE)
-            self._explained.wait(_LAST_WORDS)
+            self._reader.error, self._free_at = (
+                error,
+                min(self._free_at, clock.monotonic() + 3 * timing.ATTACH_ANSWER),
+            )
+            self._explained.wait(timing.ATTACH_LAST_WORDS)
 
     def _end(self) -> None:
         if os.getpid() == self.pid:
             self._ending.set()
-            self._thread.join(_PATIENCE)  # a thread that leaves torch while Python shuts down would abort it
+            self._thread.join(
+                timing.ATTACH_ANSWER
+            )  # a thread that leaves torch while Python shuts down would abort it
 
     def _run(self) -> None:
         try:
@@ -83,20 +89,19 @@ class _Monitor:
                 if dist.is_initialized():
                     self._follow_a_world()
                 else:
-                    self._ending.wait(_TICK)
+                    self._ending.wait(timing.ATTACH_TICK)
         except Exception as error:
             if not self._ending.is_set():
                 _switched_off(error)
         finally:
-            chain.remove(self._witness.journal)
+            chain.remove(self._reader.journal)
             self._explained.set()
 
     def _follow_a_world(self) -> None:
-        c10d: Any = dist.distributed_c10d
         world = id(dist.group.WORLD)
         try:
             self._rank, self._size = dist.get_rank(), dist.get_world_size()
-            with contextlib.closing(Board(c10d._get_default_store())) as self._board:
+            with contextlib.closing(Board(c10d.default_store())) as self._board:
                 while id(dist.group.WORLD) == world and not self._ending.is_set():
                     self._tick()
         except (ValueError, KeyError):
@@ -104,21 +109,21 @@ class _Monitor:
                 raise
 
     def _tick(self) -> None:
-        if self._witness.journal.has_failed:
+        if self._reader.journal.has_failed:
             self._ending.set()  # which the chain has logged
-        if (progress := self._witness.progress()) != self._progress:
+        if (progress := self._reader.progress()) != self._progress:
             self._progress, self._moved_at = progress, clock.monotonic()
-        has_failed = bool(self._witness.error) and not self._explained.is_set()
+        has_failed = bool(self._reader.error) and not self._explained.is_set()
         is_quiet = clock.monotonic() - self._moved_at >= self.after
-        if notice := self._board.read(_TICK, is_quiet or has_failed):
+        if notice := self._board.read(timing.ATTACH_TICK, is_quiet or has_failed):
             self._heed(notice)
         elif clock.monotonic() >= self._free_at and (has_failed or (is_quiet and self._waits())):
             self._lead()
 
     def _waits(self) -> bool:
-        history, seen = self._witness.testify()
-        self._free_at = clock.monotonic() + min(self.after, _LAST_WORDS)
-        is_still_quiet = self._witness.progress() == self._progress
+        history, seen = self._reader.read()
+        self._free_at = clock.monotonic() + min(self.after, timing.ATTACH_LAST_WORDS)
+        is_still_quiet = self._reader.progress() == self._progress
         return is_still_quiet and (
             seen.is_held or any(End.UNFINISHED in lane.ends for lane in history.lanes.values())
         )
@@ -130,23 +135,25 @@ class _Monitor:
                 self._aborting = True
                 self._board.answer(self._rank, None)
                 self._exit(notice["leader"] == self._token)
-            if self._witness.error:
+            if self._reader.error:
                 self._explained.set()
             self._free_at = clock.monotonic() + self.after
         elif self._board.is_latest():
             self._board.answer(self._rank, self._answer().plain())
-            self._free_at = clock.monotonic() + 3 * _PATIENCE + self._size / 100  # unless its leader dies
+            self._free_at = (
+                clock.monotonic() + 3 * timing.ATTACH_ANSWER + self._size / 100
+            )  # unless its leader dies
 
     def _answer(self) -> Answer:
-        history, seen = self._witness.testify()
-        progress = self._witness.progress()
+        history, seen = self._reader.read()
+        progress = self._reader.progress()
         quiet = clock.monotonic() - self._moved_at if progress == self._progress else 0
         digest = hashlib.sha256(repr([progress, self._token]).encode()).hexdigest()[:16]
-        return Answer(history, seen, digest, quiet, self._witness.is_loading(), self._token)
+        return Answer(history, seen, digest, quiet, self._reader.is_loading(), self._token)
 
     def _announce(self, **notice: Any) -> bool:
         is_ours = self._board.post({"leader": self._token, **notice})
-        self._heed(self._board.read(_LAST_WORDS, True))
+        self._heed(self._board.read(timing.ATTACH_LAST_WORDS, True))
         return is_ours
 
     def _lead(self) -> None:
@@ -154,18 +161,20 @@ class _Monitor:
         for _ in range(2):
             if not self._announce():
                 return
-            answers = self._board.answers(self._size, _PATIENCE)
+            answers = self._board.answers(self._size, timing.ATTACH_ANSWER)
             rounds.append({rank: Answer.of(plain) for rank, plain in answers.items()})
         found = conclude(rounds[0], rounds[1], self._size, self.after)
         aborts = bool(found and found.is_hopeless and self.abort)
         if found and (aborts or found.identity not in self._told):
             lines = [f"\nmesh-harness, on rank {self._rank}:", found.report]
-            lines += ["This ran on emulated GPUs."] * ("harness.emulation.process" in sys.modules)
-            lines += ["The job ends here, as abort=True asks."] * aborts
+            if emulation.is_installed():
+                lines.append("This ran on emulated GPUs.")
+            if aborts:
+                lines.append("The job ends here, as abort=True asks.")
             print("\n".join(lines) + "\n", file=sys.stderr, flush=True)
         verdict = {
             "verdict": found and found.identity,
-            "abort": [each.token for each in rounds[1].values()] * aborts,
+            "abort": [each.token for each in rounds[1].values()] if aborts else [],
         }
         self._announce(**verdict)
 
@@ -173,8 +182,8 @@ class _Monitor:
         """The store may end with any rank, so each stays a moment for the others to read of it."""
         with contextlib.suppress(Exception):
             if is_leader:
-                self._board.answers(self._size, _PATIENCE / 2)
+                self._board.answers(self._size, timing.ATTACH_ANSWER / 2)
             else:
-                clock.sleep(_PATIENCE / 2)
+                clock.sleep(timing.ATTACH_ANSWER / 2)
             sys.stdout.flush()
         os._exit(1)

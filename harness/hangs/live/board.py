@@ -12,28 +12,28 @@ from typing import Any
 
 import torch.distributed as dist
 
-from harness._util import clock
+from harness._torch import c10d
+from harness._util import clock, timing
 
 _PREFIX = "mesh-harness/attach/"
-_TIMEOUT = 10.0
 _LARGEST_ANSWER, _AT_ONCE = 2**24, 64
 # TCPStore's wire format, from TCPStoreBackend.hpp.
 _VALIDATE, _MAGIC, _WAIT = 0, 0x3C85F7CE, 6
 
 
-class _Bell:
+class _KeyWaiter:
     """Rings when a key is set, and sends nothing meanwhile.
 
     TCPStore's own `wait` cannot be broken off: it would log an error when the job ends, or abort the exit.
     """
 
     def __init__(self, host: str, port: int) -> None:
-        self.socket = socket.create_connection((host, port), _TIMEOUT)
+        self.socket = socket.create_connection((host, port), timing.STORE_ANSWER)
         self.socket.sendall(struct.pack("=BI", _VALIDATE, _MAGIC))
         self._poll, self._awaited = select.poll(), ""
         self._poll.register(self.socket, select.POLLIN)
 
-    def rings(self, key: str, seconds: float) -> bool:
+    def is_set(self, key: str, seconds: float) -> bool:
         if key != self._awaited:
             self._awaited, name = key, f"/{key}".encode()
             self.socket.sendall(struct.pack("=BQQ", _WAIT, 1, len(name)) + name)
@@ -46,36 +46,36 @@ class _Bell:
 
 class Board:
     def __init__(self, store: Any) -> None:
-        self._root = getattr(store, "_underlying_non_prefix_store", store)
-        self._bell: _Bell | None = None
+        self._root = c10d.root_of(store)
+        self._waiter: _KeyWaiter | None = None
         self.lost: OSError | None = None  # as it is when the rank that holds it comes to its end
         self.next = 0  # the first notice that this rank has not read
         if isinstance(self._root, dist.TCPStore):
             self._address = self._root.host, self._root.port
             self._root = None  # or this rank's server would outlive its group
             try:
-                self._bell = _Bell(*self._address)
+                self._waiter = _KeyWaiter(*self._address)
             except OSError as error:
                 self.lost = error
 
     @cached_property
     def _store(self) -> Any:
         """A connection of its own, because the job's may be stuck in a wait."""
-        own = self._root or dist.TCPStore(*self._address, timeout=timedelta(seconds=_TIMEOUT))
+        own = self._root or dist.TCPStore(*self._address, timeout=timedelta(seconds=timing.STORE_ANSWER))
         return dist.PrefixStore(_PREFIX.rstrip("/"), own)
 
     def close(self) -> None:
-        if self._bell:
+        if self._waiter:
             with contextlib.suppress(OSError):
-                self._bell.socket.shutdown(socket.SHUT_RDWR)
-            self._bell.socket.close()
+                self._waiter.socket.shutdown(socket.SHUT_RDWR)
+            self._waiter.socket.close()
 
     def read(self, seconds: float, is_stalled: bool) -> Any:
         """The next notice, if one comes so soon. Another kind of store is asked only at a stall."""
         key = f"notice/{self.next}"
-        if self._bell and not self.lost:
+        if self._waiter and not self.lost:
             try:
-                is_there = self._bell.rings(_PREFIX + key, seconds)
+                is_there = self._waiter.is_set(_PREFIX + key, seconds)
             except OSError as error:
                 self.lost, is_there = error, False
         elif not (is_there := is_stalled and not self.lost and self._store.check([key])):
@@ -106,7 +106,7 @@ class Board:
         """To the notice just read, which this rank has answered. It waits for as long as more keep coming."""
         number, ranks, deadline = self.next - 1, list[int](), clock.monotonic() + patience
         while len(ranks) < world_size and clock.monotonic() < deadline:
-            clock.sleep(0.1)
+            clock.sleep(timing.ATTACH_TICK / 2)
             if len(now := sorted({*map(int, self._store.get(f"answered/{number}").split())})) > len(ranks):
                 ranks, deadline = now, clock.monotonic() + patience
         found = {}

@@ -57,7 +57,7 @@ def conclude(
         any(rank not in earlier for rank in silent)
         or any(later[rank].quiet >= GRACE * after for rank in loading)
     )
-    who = f" for {name_ranks(found.awaited)}" * bool(found.awaited)
+    who = f" for {name_ranks(found.awaited)}" if found.awaited else ""
     if has_failed:
         headline = (
             f"A rank has gone: calls have failed for want of {name_ranks(silent) if silent else 'a peer'}."
@@ -66,11 +66,12 @@ def conclude(
         have = "has" if len(waiting) == 1 else "have"
         headline = f"Suspected hang: {len(waiting)} of {size} ranks {have} waited {quiet:.0f} s{who}."
     lines = [found.report(headline), ""]
-    lines += [f"In a data loader: {name_ranks(loading)}."] * bool(loading)
-    lines += [f"No answer from {name_ranks(silent)}: exited, killed, frozen, or not attached."] * bool(silent)
-    lines += ["The call may yet come, so this proves nothing."] * (
-        not (is_proved or is_overdue or has_failed)
-    )
+    if loading:
+        lines.append(f"In a data loader: {name_ranks(loading)}.")
+    if silent:
+        lines.append(f"No answer from {name_ranks(silent)}: exited, killed, frozen, or not attached.")
+    if not (is_proved or is_overdue or has_failed):
+        lines.append("The call may yet come, so this proves nothing.")
     identity = repr([is_proved, [later[rank].progress for rank in waiting], silent])
     return Conclusion(
         "\n".join(lines).strip(), hashlib.sha256(identity.encode()).hexdigest(), is_proved or is_overdue

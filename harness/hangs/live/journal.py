@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from harness._util.calls import POINT_TO_POINT, compact
-from harness.hangs.dumps.history import End, History, Lane, Shape
+from harness.hangs.dumps.history import CallSequence, End, History, Shape
 from harness.hangs.rank import patterns
 from harness.intercept import tap
 from harness.intercept.chain import After, Interceptor, Use
@@ -22,9 +22,8 @@ class Journal(Interceptor):
     def __init__(self, recorded: Collection[str]) -> None:
         """`recorded` names the backends whose collectives Flight Recorder has."""
         self._recorded, self.has_failed, self.count = recorded, False, 0
-        in_use = (
-            dist.get_backend_config() if dist.is_initialized() else "gloo" + "nccl" * dist.is_nccl_available()
-        )
+        available = "gloo,nccl" if dist.is_nccl_available() else "gloo"
+        in_use = dist.get_backend_config() if dist.is_initialized() else available
         needs_all = any(name in in_use and name not in recorded for name in ("gloo", "nccl"))
         self.ops = [
             name
@@ -59,7 +58,9 @@ class Journal(Interceptor):
         for key, kept in self._lanes.copy().items():
             for call, position, number, future in kept.copy():
                 if key not in history.lanes:
-                    history.lanes[key] = Lane(call.group, compact(call.members), call.queued, position)
+                    history.lanes[key] = CallSequence(
+                        call.group, compact(call.members), call.queued, position
+                    )
                 end = End.UNKNOWN if future is None else End.FINISHED if future.done() else End.UNFINISHED
                 history.lanes[key].add(
                     Shape(call.op, call.terms, call.site, call.needs_all), offset + number, end

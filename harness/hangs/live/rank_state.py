@@ -11,13 +11,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from harness._torch import compat
-from harness._util import clock
+from harness._torch import c10d, compat
+from harness._util import clock, timing
 from harness._util.calls import POINT_TO_POINT, compact, group_label
-from harness._util.frames import Origin, origin, site_of, users_frames
+from harness._util.frames import Origin, Role, origin, roles_of, site_of, users_frames
 from harness.hangs.dumps.diagnosis import Seen
 from harness.hangs.dumps.flight_recorder import history_of, lane_key, op_named, pair_key
-from harness.hangs.dumps.history import End, History, Lane, Shape
+from harness.hangs.dumps.history import CallSequence, End, History, Shape
 from harness.hangs.live.journal import Journal
 from harness.hangs.rank.tasks import is_woken_from_outside
 from harness.hangs.rank.threads import Examiner
@@ -27,10 +27,9 @@ from harness.intercept.signatures import OPS
 
 _C10D = dist.distributed_c10d
 _OPS = {op for op, _ in OPS.values()}
-_GLANCE = 0.3
 
 
-class Witness:
+class RankReader:
     """Make it on the thread that trains."""
 
     def __init__(self) -> None:
@@ -53,9 +52,9 @@ class Witness:
     def is_loading(self) -> bool:
         return any(_module(frame).startswith("torch.utils.data") for frame in self._stack())
 
-    def testify(self) -> tuple[History, Seen]:
+    def read(self) -> tuple[History, Seen]:
         history, rank = History(), dist.get_rank()
-        groups = {str(name): _members(group) for group, name in _C10D._world.pg_names.copy().items()}
+        groups = {str(name): _members(group) for group, name in c10d.group_names().items()}
         for dump in self._recorders.values():
             part = history_of(pickle.loads(dump(True, True, False)), rank, groups)
             offset = max((lane.numbers[-1] for lane in history.lanes.values()), default=0)
@@ -66,7 +65,7 @@ class Witness:
         if self.error:
             return history, Seen((self._failed(self.error),), False, True)
         self._examiner.state(None, False)
-        clock.sleep(_GLANCE)  # to see whether torch's own threads are at work
+        clock.sleep(timing.ATTACH_GLANCE)  # to see whether torch's own threads are at work
         self.progress()
         state = self._examiner.state(None, False, spins=any(lane.queued for lane in history.lanes.values()))
         main, *others = state.threads
@@ -83,7 +82,9 @@ class Witness:
         frame = sys._current_frames().get(self._thread)
         stack = [outer for outer, _ in traceback.walk_stack(frame)] if frame else []
         # The emulated NCCL stands for native code.
-        inside = [depth for depth, outer in enumerate(stack) if _module(outer) == "harness.emulation.nccl"]
+        inside = [
+            depth for depth, outer in enumerate(stack) if Role.NATIVE in roles_of(outer.f_code.co_filename)
+        ]
         return stack[max(inside, default=-1) + 1 :]
 
     def _waits(self, history: History, frame: FrameType, seen: ThreadState) -> bool:
@@ -109,13 +110,13 @@ class Witness:
         if frame is None:
             return
         given, function, site = frame.f_locals, frame.f_code.co_name, site_of(frame)
-        if function == "_new_process_group_helper" and given["global_ranks_in_group"]:
-            lane = Lane(
+        if function == c10d.MAKES_GROUPS and given["global_ranks_in_group"]:
+            lane = CallSequence(
                 group_label(given.get("group_desc")), compact(given["global_ranks_in_group"]), False, 1
             )
             key, shape = f"make {given['group_name']}", Shape(MAKE_GROUP, (), site, True)
         elif (op := op_named(function.removeprefix("i"))) in _OPS and "nccl" in self._recorders:
-            group = given.get("group") or _C10D._get_default_group()
+            group = given.get("group") or c10d.default_group()
             if "nccl" not in dist.get_backend_config(group) or not getattr(
                 given.get("tensor"), "is_cuda", True
             ):
@@ -131,7 +132,7 @@ class Witness:
                 key, members = pair_key(key, op, rank, members[peer]), compact([rank, members[peer]])
             elif history.wrapped:  # its earlier calls may have dropped out of the ring
                 return
-            lane = Lane(group_label(group.group_desc), members, True, 1)
+            lane = CallSequence(group_label(group.group_desc), members, True, 1)
         else:
             return
         lane.add(

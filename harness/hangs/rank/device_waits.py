@@ -1,7 +1,4 @@
-"""Sees the host wait for a GPU, in whatever way: `item`, `print`, `if tensor`, a copy or a synchronize.
-
-It uses the hooks that torch has for its own sanitizer. They tell of a wait's start, and not of its end.
-"""
+"""Sees the host wait for a GPU, in whatever way: `item`, `print`, `if tensor`, a copy or a synchronize."""
 
 import functools
 import sys
@@ -10,7 +7,9 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch.cuda import _gpu_trace
+
+from harness._torch import sync_hooks
+from harness._torch.patches.distributed import CAPTURE_BEGIN, CAPTURE_END
 
 
 class DeviceWait(NamedTuple):
@@ -38,7 +37,7 @@ def of(thread: int, frame: FrameType) -> DeviceWait | None:
 
 
 def is_done(marker: Any) -> bool:
-    if isinstance(marker, torch._C.Future):
+    if isinstance(marker, torch.Future):
         return bool(marker.done())
     with _querying:  # from any thread, a query would spoil the capture of a CUDA graph
         return not _captures and bool(marker.query())
@@ -52,12 +51,8 @@ def _count_captures(change: int) -> None:
 
 @functools.cache
 def install() -> None:
-    _gpu_trace.register_callback_for_stream_synchronization(functools.partial(_note, False))
-    _gpu_trace.register_callback_for_event_synchronization(functools.partial(_note, False))
-    _gpu_trace.register_callback_for_device_synchronization(functools.partial(_note, True))
-    torch._C._activate_gpu_trace()
-    graph: Any = torch.cuda.CUDAGraph
-    begin, end = graph.capture_begin, graph.capture_end
+    sync_hooks.on_wait(_note)
+    begin, end = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.capture_end
 
     def capture_begin(*args: Any, **kwargs: Any) -> None:
         _count_captures(1)
@@ -69,4 +64,5 @@ def install() -> None:
         finally:
             _count_captures(-1)
 
-    graph.capture_begin, graph.capture_end = capture_begin, capture_end
+    CAPTURE_BEGIN.replace(capture_begin)
+    CAPTURE_END.replace(capture_end)

@@ -9,13 +9,11 @@ import os
 import zlib
 from typing import Any, NamedTuple, Protocol
 
-from harness._util import clock
+from harness._util import clock, timing
 from harness.hangs.records import Call
 from harness.intercept.chain import Refusal
 
 _ROWS = 1024
-_UNTIL_PEERS_ARE_FREED = 1.0
-_HOLD_SECONDS = 3.0  # the run is stopped well within this, unless two digests merely collided
 
 
 class Claim(NamedTuple):
@@ -64,7 +62,7 @@ class TableGate:
                 if cell != mine and cell >> 32 == slot:
                     clash = True
         if clash:
-            clock.sleep(_HOLD_SECONDS)
+            clock.sleep(timing.HOLD_MISMATCH)
 
 
 class StoreGate:
@@ -81,5 +79,5 @@ class StoreGate:
             clash |= self._store.compare_set(f"{topic}/{position}", "", str(digest)).decode() != str(digest)
         if clash:
             # These ranks are not killed, so the call must never be made. Topics here cannot collide.
-            clock.sleep(_UNTIL_PEERS_ARE_FREED)
+            clock.sleep(timing.UNTIL_PEERS_ARE_FREED)
             raise Refusal(RuntimeError("this call does not fit its peers', so it was not made"))

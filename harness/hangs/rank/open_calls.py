@@ -8,9 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from harness._util import timing
 from harness._util.calls import POINT_TO_POINT
 from harness.hangs.rank import device_waits
-from harness.hangs.records import SHORT_TIMEOUT, Call
+from harness.hangs.records import Call
 from harness.intercept.chain import Use
 
 _MOST_UNPOLLED = 4096
@@ -46,7 +47,7 @@ class OpenCall:
 
     def expires_soon(self) -> bool:
         timeout = self.timeout or (self.use and self.use.group.timeout(self.use.transport))
-        return bool(timeout and timeout < SHORT_TIMEOUT)
+        return bool(timeout and timeout < timing.SHORT_TIMEOUT)
 
 
 class OpenCalls:

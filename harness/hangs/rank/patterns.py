@@ -17,7 +17,8 @@ def of_call(use: Use, label: str, tangled: bool) -> Pattern:
     if made.op in POINT_TO_POINT:
         source, target = (rank, use.peer) if made.op == "send" else (use.peer, rank)
         lane = f"{lane} {source}>{target} tag {use.tag}"
-        lane += " alone" * (use.transport.queues and use.is_pair)  # on a communicator apart from the batches'
+        if use.transport.queues and use.is_pair:
+            lane += " alone"  # on a communicator apart from the batches'
         if use.peer is not None:
             members, needs_all = tuple(sorted({rank, use.peer})), True
     terms = tuple((name, f"{GAPS} on rank {rank}" if value == GAPS else value) for name, value in made.terms)

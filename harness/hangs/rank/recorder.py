@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from harness._torch import c10d
 from harness._util import clock
 from harness.hangs.rank import device_waits, patterns
 from harness.hangs.rank.gate import Gate
@@ -113,7 +114,7 @@ class Recorder(chain.Interceptor):
             self.open.waited(entries, work, on_host=True)
             if entry.pattern.op == "recv" and entry.use and entry.use.peer is None:
                 from_any, entry.use = entry.use, None
-                self._settle(entry, from_any._replace(peer=from_any.group.members[work._source_rank()]))
+                self._settle(entry, from_any._replace(peer=from_any.group.members[c10d.source_rank(work)]))
 
         return self._inside(entry, "wait for ", waited, timeout, to_its_end=queued)
 

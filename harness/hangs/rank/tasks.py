@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from harness._util import clock
+from harness._util import clock, timing
 
 _TASKS = Path("/proc/self/task")
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
@@ -36,7 +36,7 @@ def sleep_of(task: int | None) -> Sleep:
         if fields[0] != "running":
             endless = fields[0] == _FUTEX and int(fields[2], 16) & _FUTEX_PRIVATE and fields[4] == "0x0"
             return Sleep.UNTIL_WOKEN if endless else Sleep.OTHER
-        clock.sleep(0.003)
+        clock.sleep(timing.QUICK_POLL)
     return Sleep.AWAKE
 
 

@@ -13,13 +13,14 @@ from types import FrameType
 
 import psutil
 
-from harness._util.frames import Origin, origin, site_of
+from harness._util import timing
+from harness._util.frames import Origin, Role, origin, roles_of, site_of
 from harness.hangs.rank import device_waits
 from harness.hangs.rank.open_calls import OpenCall
 from harness.hangs.rank.reach import may_call
 from harness.hangs.rank.recorder import Recorder, Wait
 from harness.hangs.rank.tasks import NativeThreads, Sleep, sleep_of
-from harness.hangs.records import SHORT_TIMEOUT, Doing, Queued, RankState, ThreadState, call_of
+from harness.hangs.records import Doing, Queued, RankState, ThreadState, call_of
 
 OWN_THREAD = "mesh-harness"  # the start of the names of the harness's threads
 
@@ -33,7 +34,6 @@ _SERVICES = {
     ("tensorboard.summary.writer.event_file_writer", "run"),
 }
 _WAITS_IN_TORCH = {"_engine_run_backward", "wait_tensor"}
-_WAIT_FOR_ALL_THREADS = {("threading", "_shutdown"), ("harness.runtime.torchrun.late_threads", "see_out")}
 _STUCK = Doing.WAITS, Doing.BLOCKED, Doing.JOINS
 
 
@@ -134,7 +134,9 @@ def _waits_for_device(ident: int, frame: FrameType, queued: list[OpenCall]) -> b
 
 def _watched(wait: Wait) -> Doing:
     spins = wait.entry and wait.entry.pattern.queued
-    if (wait.timeout and wait.timeout < SHORT_TIMEOUT) or (not spins and sleep_of(wait.task) is Sleep.AWAKE):
+    if (wait.timeout and wait.timeout < timing.SHORT_TIMEOUT) or (
+        not spins and sleep_of(wait.task) is Sleep.AWAKE
+    ):
         return Doing.ACTIVE
     if wait.keys and psutil.Process().children():  # one of them may set the key
         return Doing.ACTIVE
@@ -172,7 +174,7 @@ def _may_be_signalled() -> bool:
 def _joined_by(frame: FrameType, frames: dict[int, FrameType], lasting: set[int | None]) -> set[int | None]:
     """The threads that must all end, or finish their jobs, before this one can go on."""
     for outer in _stack(frame)[:2]:
-        if _place(outer) in _WAIT_FOR_ALL_THREADS:
+        if _place(outer) == ("threading", "_shutdown") or Role.JOINER in roles_of(outer.f_code.co_filename):
             return lasting
         if _place(outer) == ("threading", "join") and outer.f_locals["timeout"] is None:
             return {outer.f_locals["self"].ident}

@@ -38,7 +38,7 @@ def require_working(requested: str, strict: bool) -> None:
     elif strict and (problem := gpus.find().problem):
         raise BackendUnavailable(
             f"this machine has an NVIDIA device that torch cannot use: {problem}. "
-            "Mend that, or pass --ranks-backend=gloo."
+            "Fix that, or pass --ranks-backend=gloo."
         )
 
 

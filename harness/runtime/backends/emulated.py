@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from harness._torch.without_import import flight_recorder_on
 from harness._util.errors import BackendUnavailable
 from harness.emulation import build
-from harness.runtime.backends.nccl import Nccl, recording
+from harness.runtime.backends.nccl import Nccl
 from harness.runtime.backends.protocol import RankSettings
 
 
@@ -16,7 +17,6 @@ class Emulated(Nccl):
     name, label = "emulated", "emulated GPUs"
     caveat = "This ran on emulated GPUs."
     preload = ("harness.emulation.preload",)
-    carries_cpu_tensors = False
 
     def describe(self) -> str:
         return "emulated GPUs, one for each rank, on the CPU"
@@ -28,7 +28,7 @@ class Emulated(Nccl):
             raise BackendUnavailable(str(error)) from None
 
     def reserve(self, world_size: int) -> AbstractContextManager[list[dict[str, str]]]:  # type: ignore[override]
-        return nullcontext([recording() | {"CUDA_VISIBLE_DEVICES": ""}] * world_size)
+        return nullcontext([flight_recorder_on() | {"CUDA_VISIBLE_DEVICES": ""}] * world_size)
 
     def set_up(self, settings: RankSettings, tell: Callable[[Any], None]) -> None:
         from harness.emulation import process

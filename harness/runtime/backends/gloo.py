@@ -8,7 +8,7 @@ from harness._torch.transports import GLOO
 
 class Gloo:
     name = label = "gloo"
-    caveat, carries_cpu_tensors = "", False
+    caveat = ""
     preload: tuple[str, ...] = ()
     transport = GLOO
 

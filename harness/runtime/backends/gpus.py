@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from harness._util import clock
+from harness._util import clock, timing
 
 _LOOK = """
 import json, torch
@@ -58,9 +58,11 @@ def _find(setting: str | None) -> Gpus:
     if setting in ("", "-1") or not has_nvidia_device():
         return Gpus()
     try:
-        look = subprocess.run([sys.executable, "-c", _LOOK], capture_output=True, text=True, timeout=180)
+        look = subprocess.run(
+            [sys.executable, "-c", _LOOK], capture_output=True, text=True, timeout=timing.CUDA_START
+        )
     except subprocess.TimeoutExpired:
-        return Gpus(problem="CUDA did not start within 180 s")
+        return Gpus(problem=f"CUDA did not start within {timing.CUDA_START:g} s")
     if look.returncode:
         errors = [line for line in look.stderr.splitlines() if "Error: " in line]
         return Gpus(
@@ -88,7 +90,7 @@ def borrowed(devices: Sequence[str], count: int) -> Iterator[list[str]]:
                         if len(held) < count:
                             fcntl.flock(files[name], fcntl.LOCK_EX | fcntl.LOCK_NB)
                             held.append(name)
-                clock.sleep(0.05 if len(held) < count else 0)
+                clock.sleep(timing.POLL if len(held) < count else 0)
         yield [name for name in devices if name in held]
 
 

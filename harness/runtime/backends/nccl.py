@@ -1,24 +1,20 @@
 """NCCL on real GPUs."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
-from importlib import metadata
 from typing import Any
 
 from harness._torch.transports import NCCL
+from harness._torch.without_import import flight_recorder_on
 from harness._util.errors import BackendUnavailable, TooFewGpus
 from harness.runtime.backends import gpus
 from harness.runtime.backends.protocol import RankSettings
 
-# Flight Recorder's switch. Later torches warn of torch 2.7's name for it.
-_RECORDER, _OLD_RECORDER = "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE"
-
 
 class Nccl:
     name, label = "nccl", "NCCL"
-    caveat, carries_cpu_tensors = "", True
+    caveat = ""
     preload: tuple[str, ...] = ()
     transport = NCCL
 
@@ -40,7 +36,9 @@ class Nccl:
     def reserve(self, world_size: int) -> Iterator[list[dict[str, str]]]:
         usable = gpus.find().usable
         with gpus.borrowed(usable, min(world_size, len(usable))) as held:
-            yield [recording() | rank_environment(rank, world_size, held) for rank in range(world_size)]
+            yield [
+                flight_recorder_on() | rank_environment(rank, world_size, held) for rank in range(world_size)
+            ]
 
     def set_up(self, settings: RankSettings, tell: Callable[[Any], None]) -> None:
         import torch
@@ -71,25 +69,14 @@ class Nccl:
             torch.cuda.synchronize()
 
     def abort(self) -> None:
-        import torch.distributed as dist
+        from harness._torch import c10d
 
-        with contextlib.suppress(RuntimeError, AssertionError, ValueError):  # already gone
-            dist.distributed_c10d._abort_process_group()
+        c10d.abort_every_group()
 
     def flight_record(self) -> dict[str, Any] | None:
         from harness._torch import compat
 
         return compat.flight_recorder_dump()
-
-
-@functools.cache
-def _recorder_switch() -> str:
-    return _OLD_RECORDER if metadata.version("torch").startswith("2.7.") else _RECORDER
-
-
-def recording() -> dict[str, str]:
-    """What switches Flight Recorder on, unless the user has chosen."""
-    return {} if {_RECORDER, _OLD_RECORDER} & os.environ.keys() else {_recorder_switch(): "2000"}
 
 
 def rank_environment(rank: int, world_size: int, devices: Sequence[str]) -> dict[str, str]:

@@ -28,7 +28,6 @@ class Backend(Protocol):
     label: str  # for people
     caveat: str  # for every report
     transport: Transport  # of the default group
-    carries_cpu_tensors: bool  # whether a GPU world that we make lets them through
     preload: tuple[str, ...]  # for the fork server, before any of the user's modules
 
     def describe(self) -> str:

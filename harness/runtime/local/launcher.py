@@ -71,6 +71,9 @@ class LocalLauncher:
 def preloads(options: Options) -> tuple[str, ...]:
     in_use = [name for name in _WORTH_PRELOADING if sys.modules.get(name)]
     own = () if options.backend == "auto" else backends.named(options.backend).preload
-    wanted = *own, *in_use, *options.preload
-    wanted += ("harness.composer.preload",) * ("composer" in wanted)
-    return (*dict.fromkeys(wanted), *["harness.intercept.preinstall"] * options.watch)
+    wanted = [*own, *in_use, *options.preload]
+    if "composer" in wanted:
+        wanted.append("harness.composer.preload")
+    if options.watch:
+        wanted.append("harness.intercept.preinstall")
+    return tuple(dict.fromkeys(wanted))

@@ -15,10 +15,10 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from harness._util import clock
+from harness._util import clock, timing
 from harness._util.errors import RankDied
-from harness._util.frames import Origin, origin, show_site
-from harness.runtime.local import child, lifeline
+from harness._util.frames import Origin, Role, origin, roles_of, show_site
+from harness.runtime.local import lifeline
 from harness.runtime.local.output import Labeller
 from harness.runtime.local.server_pool import Server, start_message
 from harness.runtime.local.wire import Channel
@@ -26,7 +26,6 @@ from harness.runtime.messages import Died, Exited, Forked, Job, StateRequest
 
 _LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_EXIT_WITHIN = 20.0  # a killed process can take this long to give a GPU back
 
 Events = list[tuple[int, Any]]
 
@@ -176,7 +175,7 @@ class LocalRanks:
         for pid in pids.values():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR2)
-        clock.sleep(0.2 if pids else 0)
+        clock.sleep(timing.STACK_DUMP if pids else 0)
         return {rank: _stack(self._ranks[rank]) for rank in pids}
 
     def lost(self) -> list[int]:
@@ -185,10 +184,10 @@ class LocalRanks:
     def close(self) -> None:
         with self._owned, self._selector:
             self.release(range(len(self._ranks)))
-            deadline = clock.monotonic() + _EXIT_WITHIN
+            deadline = clock.monotonic() + timing.EXIT
             with contextlib.suppress(ServerDied):
                 while not all(process.exited for process in self._ranks) and clock.monotonic() < deadline:
-                    self.poll(0.1)
+                    self.poll(timing.POLL)
             for process in self._ranks:
                 for descriptor, labeller in process.outputs.items():
                     self._pass_on(descriptor, labeller)
@@ -240,5 +239,5 @@ def _stack(process: _Rank) -> list[str]:
     dump = _available(process.crash_log).decode(errors="replace")
     frames = [(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(dump)]
     # The main thread comes last, and below the rank's start lies the fork server's stack.
-    frames = list(takewhile(lambda frame: frame[0] != child.__file__, frames))
+    frames = list(takewhile(lambda frame: Role.START not in roles_of(frame[0]), frames))
     return show_site(tuple([frame for frame in frames if origin(frame[0]) is Origin.USER] or frames[-12:]))

@@ -17,6 +17,8 @@ import torch
 import torch.distributed as dist
 
 from harness._torch import compat
+from harness._torch.patches.distributed import fix_pipeline_greeting
+from harness._util import timing
 from harness.hangs.rank.gate import TableGate
 from harness.hangs.rank.threads import OWN_THREAD
 from harness.runtime.local import rank_coverage, sources
@@ -25,13 +27,12 @@ from harness.runtime.messages import Job
 from harness.runtime.rank import exiting
 from harness.runtime.rank.agent import Agent
 
-_FLUSH_EVERY_MS = 50
 _UNSEEDED = torch.initial_seed()
 
 
 def prepare() -> None:
     """Do in the fork server what every rank would otherwise repeat."""
-    compat.mend_pipeline_greeting()
+    fix_pipeline_greeting()
     compat.drop_what_a_new_world_drops()
 
 
@@ -93,7 +94,7 @@ def _store(rank: int, listener: int) -> dist.Store:
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),
         is_master=rank == 0,
-        timeout=timedelta(minutes=30),
+        timeout=timedelta(seconds=timing.STORE_TIMEOUT),
         wait_for_workers=False,
         multi_tenant=True,
         master_listen_fd=listener if rank == 0 else None,
@@ -106,7 +107,7 @@ def _answer_requests(channel: Channel, outbox: Outbox, agent: Agent) -> None:
     requests.register(channel.socket, select.POLLIN)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            if requests.poll(_FLUSH_EVERY_MS):
+            if requests.poll(timing.FLUSH_EVERY * 1000):
                 agent.answer(channel.receive())
             # A trace should have the last moments before a crash.
             outbox.flush() if agent.options.trace else outbox.flush_if_due()

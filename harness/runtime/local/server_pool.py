@@ -19,6 +19,7 @@ from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
+from harness._util import timing
 from harness._util.errors import RunError
 from harness.runtime import limits
 from harness.runtime.local import child
@@ -43,7 +44,6 @@ _FORK_SAFE_SETTINGS = {
     "MKL_NUM_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or torch.cuda.is_available() would start the driver
 }
-_START_WITHIN = 600.0
 _MOST_KEPT = 8
 
 
@@ -71,7 +71,7 @@ class Server:
                 finally:
                     far_socket.close()
                     os.close(self._lifeline.far_end)
-                self._socket.settimeout(_START_WITHIN)
+                self._socket.settimeout(timing.SERVER_START)
                 channel = Channel(self._socket)
                 channel.send(start_message(entry, argument, _FORK_SAFE_SETTINGS))
                 if problem := channel.receive().problem:

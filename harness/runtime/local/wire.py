@@ -7,11 +7,10 @@ import threading
 from collections import deque
 from typing import Any
 
-from harness._util import clock
+from harness._util import clock, timing
 from harness.hangs.records import Span
 
 _BATCH = 1024
-_OLDEST = 0.4  # seconds; one thread may be stuck while another goes on making calls
 _RECORDS = (tuple, Span)  # an Occurrence is the only plain tuple
 _LENGTH = struct.Struct("!Q")
 
@@ -84,7 +83,7 @@ class Outbox:
         """Call this often. It waits for a pause in the calls, since waking the supervisor slows the ranks."""
         with self._flushing:
             earlier, self._newest = self._newest, self._waiting[-1] if self._waiting else None
-            if earlier is self._newest or clock.monotonic() - self._flushed_at > _OLDEST:
+            if earlier is self._newest or clock.monotonic() - self._flushed_at > timing.OLDEST_RECORD:
                 self.flush()
 
     def flush(self) -> None:

@@ -1,7 +1,6 @@
 """The harness's presence on a rank: it sets the watch up, runs the body and says how it stands."""
 
 import functools
-import inspect
 import os
 import pickle
 import sys
@@ -13,15 +12,15 @@ from typing import Any
 
 import torch.distributed as dist
 
-from harness._torch import compat
+from harness._torch import c10d
 from harness._torch.knock_on import is_knock_on
+from harness._torch.patches.distributed import fix_pipeline_greeting, wrap_init_process_group
 from harness._util import clock
 from harness.hangs.rank.gate import Gate
 from harness.hangs.rank.recorder import Recorder
 from harness.hangs.rank.threads import Examiner
 from harness.intercept import chain, tap
-from harness.intercept.average import mend_old_gloo
-from harness.intercept.cpu_tensors import CpuTensors
+from harness.intercept.average import fix_old_gloo
 from harness.intercept.delays import Delays
 from harness.intercept.lazy import LazyGroups
 from harness.runtime import backends, pickling
@@ -46,7 +45,6 @@ class Agent:
         self._finished = False
         self.last_failure = ""
         self._world: weakref.ref[dist.ProcessGroup] | None = None
-        self._cpu_tensors: CpuTensors | None = None
         recorder = (
             Recorder((rank, options.world_size), send, gate, bool(options.trace)) if options.watch else None
         )
@@ -68,8 +66,8 @@ class Agent:
         _yield_to_the_programs_own_world()
         self.backend.set_up(options, send)
         chain.on_broken[:] = [self._report_bug]
-        mend_old_gloo()
-        compat.mend_pipeline_greeting()
+        fix_old_gloo()
+        fix_pipeline_greeting()
         for interceptor in filter(None, self._interceptors):
             tap.add(interceptor)
         if self._observer:
@@ -106,19 +104,8 @@ class Agent:
         self._send(Broke(f"{headline}\n\n{''.join(traceback.format_exception(error))}"))
 
     def make_world(self, store: dist.Store) -> None:
-        if cpu_tensors := CpuTensors(self._send) if self.backend.carries_cpu_tensors else None:
-            self._interceptors.append(cpu_tensors)
-            tap.add(cpu_tensors)
         self.backend.make_world(store, self.rank, self.options.world_size, self.options.device_id)
-        self._world = weakref.ref(dist.distributed_c10d._get_default_group())
-        self._cpu_tensors = cpu_tensors
-
-    def give_way(self) -> None:
-        """To a world of the program's own, which gets none of our world's leniency."""
-        if self.owns_world():
-            dist.destroy_process_group()
-        if self._cpu_tensors:
-            chain.remove(self._cpu_tensors)
+        self._world = weakref.ref(c10d.default_group())
 
     def owns_world(self) -> bool:
         return self._world is not None and dist.is_initialized() and dist.group.WORLD is self._world()
@@ -129,7 +116,7 @@ class Agent:
         self._send(self._examiner.state(self._ended, self._finished))
 
     def fail(self, failure: Failed) -> None:
-        self._failed = failure.excused.value if failure.excused else "failed"
+        self._failed = failure.early_end.value if failure.early_end else "failed"
         self.last_failure = failure.summary
         self._send(failure)
 
@@ -183,21 +170,16 @@ class Agent:
 @functools.cache
 def _yield_to_the_programs_own_world() -> None:
     """A fixture or function that calls init_process_group gets its wish, in place of our group."""
-    decorated: Any = inspect.unwrap(dist.init_process_group, stop=_is_torchs_last_wrapper)
-    real = decorated.__wrapped__
 
-    @functools.wraps(real)
-    def init_process_group(*args: Any, **kwargs: Any) -> None:
-        if current:
-            current.give_way()
-        real(*args, **kwargs)
-        if current:
-            current.made_a_group = True
+    def yielding(real: Any) -> Any:
+        @functools.wraps(real)
+        def init_process_group(*args: Any, **kwargs: Any) -> None:
+            if current and current.owns_world():
+                dist.destroy_process_group()
+            real(*args, **kwargs)
+            if current:
+                current.made_a_group = True
 
-    # Inside torch's decorator, so that it holds for modules that have imported the function by name.
-    (cell,) = [cell for cell in decorated.__closure__ if cell.cell_contents is real]
-    cell.cell_contents = init_process_group
+        return init_process_group
 
-
-def _is_torchs_last_wrapper(function: Any) -> bool:
-    return not hasattr(function.__wrapped__, "__wrapped__")
+    wrap_init_process_group(yielding)

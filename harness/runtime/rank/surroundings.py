@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
-import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
+
+from harness import intercept
 
 
 def carried(body: Callable[[], Any]) -> Callable[[], Any]:
     # Filters that only hide or show change no outcome, and their categories can be slow to import.
     is_strict = any(action == "error" for action, *_ in warnings.filters)
-    expects_warm = bool(getattr(sys.modules.get("harness.intercept.warm"), "open_blocks", 0))
+    expects_warm = intercept.warm_blocks > 0
     if not (is_strict or expects_warm):
         return body
     carrying = functools.partial(_inside, body, list(warnings.filters) if is_strict else None, expects_warm)

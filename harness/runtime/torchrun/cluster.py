@@ -6,13 +6,10 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from harness._util import clock
+from harness._util import clock, timing
 from harness._util.wording import name_ranks
 from harness.runtime.torchrun.mailbox import Mailbox
 from harness.runtime.torchrun.meeting import meet
-
-COME_BACK_WITHIN = 3.0  # after the outcome is known and the connections are broken
-_REPORT_WITHIN = 20.0
 
 
 class Cluster:
@@ -59,16 +56,16 @@ class Cluster:
         """Fail the job from any thread."""
         if speaks:
             self.say(f"\nFAILED {self.doing}: the job ends here.\n\n{text}")
-        self.leave(speaks, COME_BACK_WITHIN if not self.must_stop else _REPORT_WITHIN)
+        self.leave(speaks, timing.COME_BACK if not self.must_stop else timing.LAST_REPORT)
         os._exit(1)
 
-    def leave(self, has_reported: bool, seconds: float = _REPORT_WITHIN) -> None:
+    def leave(self, has_reported: bool, seconds: float = timing.LAST_REPORT) -> None:
         """torchrun kills a node's other ranks when one fails, so none may go before the report is out."""
         try:
             if has_reported:
                 self.courier_mail.pin("reported", True)
-                clock.sleep(0.2)  # the store may end with this process
+                clock.sleep(timing.LINGER)  # the store may end with this process
             else:
                 self.courier_mail.collect(["reported"], seconds)
         except RuntimeError:
-            clock.sleep(0 if has_reported else 0.5)
+            clock.sleep(0 if has_reported else timing.LINGER)

@@ -9,12 +9,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from harness._util import clock
+from harness._util import clock, timing
 from harness.runtime.messages import StateRequest
-
-HEARTBEAT = 0.25
-_LOST_AFTER = 3.0  # without a heartbeat, once something has gone wrong
-_ANSWER_WITHIN = timedelta(seconds=20)
 
 
 class Mailbox:
@@ -22,7 +18,9 @@ class Mailbox:
 
     def __init__(self, prefix: str) -> None:
         client = dist.TCPStore(
-            os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=_ANSWER_WITHIN
+            os.environ["MASTER_ADDR"],
+            int(os.environ["MASTER_PORT"]),
+            timeout=timedelta(seconds=timing.STORE_ANSWER),
         )
         self.store = dist.PrefixStore(prefix, client)
         self._written: Counter[str] = Counter()
@@ -92,8 +90,8 @@ class RemoteRanks:
     def lost(self) -> list[int]:
         """The ranks whose heartbeat does not come in time."""
         start = clock.monotonic()
-        while (silent := [rank for rank, heard in self._heard.items() if heard < start + HEARTBEAT]) and (
-            clock.monotonic() < start + _LOST_AFTER
-        ):
-            self.poll(0.01)
+        while (
+            silent := [rank for rank, heard in self._heard.items() if heard < start + timing.HEARTBEAT]
+        ) and (clock.monotonic() < start + timing.LOST_AFTER):
+            self.poll(timing.QUICK_POLL)
         return silent

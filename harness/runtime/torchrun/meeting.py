@@ -8,7 +8,7 @@ import uuid
 from datetime import timedelta
 from typing import Any
 
-from harness._util import clock
+from harness._util import clock, timing
 
 _PINGS, _A_DAY = 5, 86_400
 
@@ -42,4 +42,4 @@ def _answer(store: Any, name: str, size: int, deadline: float) -> None:
             if store.check([hello]) and (key := store.get(hello).decode()) not in answered:
                 answered.add(key)
                 store.set(key, f"{name} {clock.now()}")
-        clock.sleep(0.001)
+        clock.sleep(timing.QUICK_POLL)

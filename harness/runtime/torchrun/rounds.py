@@ -13,7 +13,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from harness._util import clock
+from harness._util import clock, timing
 from harness._util.wording import name_ranks
 from harness.hangs.rank.gate import StoreGate
 from harness.hangs.rank.threads import OWN_THREAD
@@ -25,11 +25,9 @@ from harness.runtime.outcome import RunOutcome
 from harness.runtime.rank.agent import Agent
 from harness.runtime.supervisor import supervise
 from harness.runtime.torchrun import late_threads
-from harness.runtime.torchrun.cluster import COME_BACK_WITHIN, Cluster
+from harness.runtime.torchrun.cluster import Cluster
 from harness.runtime.torchrun.connections import Connections
-from harness.runtime.torchrun.mailbox import HEARTBEAT, RemoteRanks
-
-_PAST_DEADLINE = 12.0  # by then rank 0 must have given the outcome
+from harness.runtime.torchrun.mailbox import RemoteRanks
 
 
 class Round:
@@ -97,12 +95,12 @@ class Round:
 
     def _exchange_until_outcome(self) -> RunOutcome:
         cluster, mail = self._cluster, self._cluster.courier_mail
-        deadline, last_sent = clock.monotonic() + self._options.timeout + _PAST_DEADLINE, 0.0
+        deadline, last_sent = clock.monotonic() + self._options.timeout + timing.PAST_DEADLINE, 0.0
         while (now := clock.monotonic()) < deadline:
             orphaned = os.getppid() != cluster.agent_pid
             if orphaned:
                 self._outbox.append(Died(clock.now(), "lost its torchrun agent", []))
-            if self._outbox or now - last_sent > HEARTBEAT:
+            if self._outbox or now - last_sent > timing.HEARTBEAT:
                 batch = [self._outbox.popleft() for _ in range(len(self._outbox))]
                 mail.write(f"{self._name}/from/{cluster.rank}", batch)
                 last_sent = now
@@ -115,7 +113,7 @@ class Round:
                     self.agent.answer(order)
                 elif cluster.rank in order:
                     self._connections.break_all()
-            clock.sleep(0.005)
+            clock.sleep(timing.QUICK_POLL)
         cluster.end(
             f"rank 0 gave no verdict by the deadline.\n{self.agent.last_failure}", speaks=cluster.rank == 1
         )
@@ -126,10 +124,10 @@ class Round:
         self._connections.break_all()
         if self.agent.owns_world():
             self.agent.backend.abort()
-        came_back = self._came_back.wait(COME_BACK_WITHIN)
+        came_back = self._came_back.wait(timing.COME_BACK)
         mail.pin(f"{self._name}/back/{cluster.rank}", came_back)
         back = mail.collect(
-            [f"{self._name}/back/{rank}" for rank in range(cluster.size)], 2 * COME_BACK_WITHIN
+            [f"{self._name}/back/{rank}" for rank in range(cluster.size)], 2 * timing.COME_BACK
         )
         if gone := [rank for rank in range(cluster.size) if not back.get(rank)]:
             cluster.must_stop = f"{name_ranks(gone)} cannot go on"

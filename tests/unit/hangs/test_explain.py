@@ -49,7 +49,7 @@ Hang: 511 of 512 ranks wait, and rank 77 never came.
                             /job/train.py:20 in step
                             Likewise, in their own groups: ranks 1-7, 9-15, 17-23 ... 505-511 (441 in all)
 
-The histories part at all_gather #5 on shard [72-79]: ranks 72-76, 78, 79 came to it at /job/train.py:10; rank 77 never came.
+Ranks first differ at all_gather #5 on shard [72-79]: ranks 72-76, 78, 79 came to it at /job/train.py:10; rank 77 never came.
 
 What the dumps cannot show:
   - They have no stack of a rank that is in no call. harness.attach() shows that.

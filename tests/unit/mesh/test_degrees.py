@@ -64,9 +64,9 @@ def test_invalid_degrees_are_refused(arguments):
 
 @given(strategies.invalid_degrees(max_world_size=512))
 def test_whatever_is_said_to_fit_does(arguments):
-    for cure in refusal(**arguments).splitlines()[2:]:
-        name = re.search("world|replicate|shard|tensor|$", cure)[0].replace("world", "world_size")
-        for number in map(int, re.findall(r"\b\d+\b(?! more)", cure) if name else ()):
+    for fix in refusal(**arguments).splitlines()[2:]:
+        name = re.search("world|replicate|shard|tensor|$", fix)[0].replace("world", "world_size")
+        for number in map(int, re.findall(r"\b\d+\b(?! more)", fix) if name else ()):
             if number <= 2**20:
                 changed = arguments | {name: number}
                 assert plan_mesh(**changed).world_size == changed["world_size"]
