@@ -30,6 +30,7 @@ class EmulatedHere:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
         self._backend.set_up(self._options, self._findings.append)  # so that a race is news again
+        self._backend.drain()  # one test's unfinished work is no race with the next's
         return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from harness._util.frames import Origin, origin
+from harness._util.frames import Origin, is_ours, origin
 from harness.plugin import settings
 from harness.runtime import backends
 
@@ -29,7 +29,7 @@ def uses_ranks_fixture(node: Any) -> bool:
     """Ours, that is: a project may have a fixture or a parameter of the same name."""
     info = getattr(node, "_fixtureinfo", None)
     definitions = info.name2fixturedefs.get("ranks") if info else None
-    return bool(definitions and definitions[-1].func.__module__ == "harness.plugin.fixtures")
+    return bool(definitions and is_ours(inspect.getfile(definitions[-1].func)))
 
 
 def is_multi_rank(node: pytest.Item) -> bool:

@@ -51,9 +51,11 @@ def _key(option: Option) -> str:
 
 
 def _value(config: pytest.Config, option: Option) -> Any:
-    # That namespace is there before any conftest is imported.
-    given, in_file = getattr(config.known_args_namespace, _key(option)), config.getini(_key(option))
-    given = getattr(config.option, _key(option), given)
+    # Until the conftests are imported, `config.option` holds only defaults.
+    given = getattr(config.option, _key(option), None)
+    if given is None or given is False:
+        given = getattr(config.known_args_namespace, _key(option))
+    in_file = config.getini(_key(option))
     if option.kind is SWITCH:
         return option.default != bool(given or in_file)
     if option.kind is WORDS:

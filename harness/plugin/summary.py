@@ -68,8 +68,10 @@ class Summary:
                 terminalreporter.write_line(self._introduction())
             fell_back, skipped = counts[FELL_BACK], counts[TOO_FEW_GPUS]
             line = f"multi-rank tests: {counts['nccl']} on NCCL, {counts['gloo'] + fell_back} on gloo"
-            line += f", {counts['emulated']} on emulated GPUs" * bool(counts["emulated"])
-            line += f"; the audit found no fault in {counts[AUDITED]}" * bool(counts[AUDITED])
+            if counts["emulated"]:
+                line += f", {counts['emulated']} on emulated GPUs"
+            if counts[AUDITED]:
+                line += f"; the audit found no fault in {counts[AUDITED]}"
             if fell_back or skipped:
                 line += f"; for want of GPUs, {fell_back} fell back and {skipped} were skipped"
             terminalreporter.write_line(line)
