@@ -27,9 +27,9 @@ if TYPE_CHECKING:
     from harness.mesh.degrees import plan_mesh
     from harness.mesh.plan import MeshPlan, PlanError
     from harness.runtime.api import run
-    from harness.training.audit.record.api import assert_same_training
     from harness.training.checks.api import assert_checkpoint_round_trips, assert_trains_like_one_process
     from harness.training.checks.simulate import simulate
+    from harness.training.diff import assert_same_training
 
 __version__ = "0.1.0"
 
@@ -61,7 +61,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "harness.training.audit.record.api": ("assert_same_training",),
+    "harness.training.diff": ("assert_same_training",),
     "harness.training.checks.api": ("assert_checkpoint_round_trips", "assert_trains_like_one_process"),
     "harness.training.checks.simulate": ("simulate",),
     "harness._util.errors": (

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.training.audit import RULES
+from harness.training.rules import RULES
 
 ROOT = Path(__file__).parents[1]
 

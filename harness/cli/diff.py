@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from harness.training.audit.record.api import Comparison, compare
+from harness.training.diff import Comparison, compare
 
 _STATUSES = {"identical": 0, "same": 0, "different": 1, "incomplete": 3}
 

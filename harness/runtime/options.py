@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypedDict
 
 from harness.runtime import backends
-from harness.training.audit import MOST_STEPS, RULES, Request
+from harness.training import MOST_STEPS, Request
+from harness.training.rules import RULES
 
 
 class Kind(NamedTuple):

@@ -22,8 +22,8 @@ from harness.runtime.caller import Caller
 from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Unhandled
 from harness.runtime.options import Options
 from harness.runtime.outcome import RunOutcome
-from harness.training.audit.follower import Follower
-from harness.training.audit.notes import LeftOut, StepNote, Wrote
+from harness.training.follower import Follower
+from harness.training.snapshot import LeftOut, Snapshot, Wrote
 
 _log = logging.getLogger(__name__)
 
@@ -171,7 +171,7 @@ class _Supervisor:
                     self._outcome.broken = InternalError(message.report)
                 case Finding():
                     self._found(message, [rank])
-                case StepNote() | Wrote() | LeftOut():
+                case Snapshot() | Wrote() | LeftOut():
                     self._steps.add(rank, message)
                     self._hear_the_audit()
                 case Unhandled():

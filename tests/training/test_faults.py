@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, f
 from torch.utils.data import DataLoader
 
 import harness
-from harness.training.audit import RULES
+from harness.training.rules import RULES
 from tests.support.loops import (
     ROWS,
     adam,
@@ -185,7 +185,7 @@ def test_an_audit_that_saw_no_step_is_no_pass():
 
 def test_a_bug_in_the_audit_is_no_pass():
     def program():
-        from harness.training.audit.rank import tensors
+        from harness.training.rank import tensors
 
         tensors.weights = None
         train(ddp())

@@ -16,7 +16,7 @@ from harness.runtime.options import Options
 from harness.runtime.outcome import RunOutcome
 from harness.runtime.rank import surroundings
 from harness.runtime.supervisor import supervise
-from harness.training.audit.record import folder
+from harness.training.record import folder
 
 # Slow to import and known to fork well, so they are preloaded whenever the caller uses them.
 _WORTH_PRELOADING = ("pytest", "hypothesis", "composer")

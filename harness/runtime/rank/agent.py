@@ -27,7 +27,7 @@ from harness.runtime import backends, pickling
 from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Unhandled
 from harness.runtime.options import Options
 from harness.runtime.rank import exiting
-from harness.training.audit.rank.observer import Observer
+from harness.training.rank.observer import Observer
 
 current: "Agent | None" = None
 

@@ -16,7 +16,7 @@ from harness.runtime.options import Options
 from harness.runtime.outcome import RunOutcome
 from harness.runtime.torchrun.cluster import Cluster
 from harness.runtime.torchrun.rounds import Round
-from harness.training.audit.record import folder
+from harness.training.record import folder
 
 
 class TorchrunLauncher:

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from harness._util import frames
-from harness.training.audit.pieces import Key, Pieces
-from harness.training.audit.rank import tensors
-from harness.training.audit.rank.layout import layout_of, plain_name
-from harness.training.audit.rank.models import held_by
-from harness.training.audit.rank.randomness import generator_states
-from harness.training.audit.rank.shards import digest, shard_of
 from harness.training.checks.captured import BUFFER, CLIPPED, Captured, CapturedStep, State
+from harness.training.pieces import Key, Pieces
+from harness.training.rank import tensors
+from harness.training.rank.layout import layout_of, plain_name
+from harness.training.rank.models import held_by
+from harness.training.rank.randomness import generator_states
+from harness.training.rank.shards import digest, shard_of
 from harness.training.subjects.protocol import Run
 
 frames.mark(__file__, frames.Role.OBSERVER)

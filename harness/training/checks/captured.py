@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.training.audit.pieces import Pieces, join
+from harness.training.pieces import Pieces, join
 
 BUFFER, CLIPPED = "buffer", "clipped gradient"
 

@@ -12,13 +12,13 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from harness._util.errors import add_note
 from harness.mesh.plan import MeshPlan
-from harness.training.audit.pieces import WEIGHT
 from harness.training.checks.captured import Captured, State, settled
 from harness.training.checks.compare import unequal_replicas
 from harness.training.checks.drive import DrivenRun, launch, refuse_misfit
 from harness.training.checks.judge import Judge
 from harness.training.checks.states import generator_problems, state_problems
 from harness.training.checks.training import in_one_process
+from harness.training.pieces import WEIGHT
 from harness.training.subjects.protocol import Checkpoint, Subject, Workload
 
 

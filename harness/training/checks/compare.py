@@ -7,9 +7,9 @@ import numpy as np
 
 from harness._util.wording import name_ranks
 from harness.mesh.plan import REPLICATE, SHARD, TENSOR, MeshPlan
-from harness.training.audit.measure import distance, ratio_of, size_of
-from harness.training.audit.pieces import Array, Box, Key, Piece, Pieces, assemble
 from harness.training.checks.one_process import Expected
+from harness.training.measure import distance, ratio_of, size_of
+from harness.training.pieces import Array, Box, Key, Piece, Pieces, assemble
 
 
 def largest(gaps: Array) -> float:

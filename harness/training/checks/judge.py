@@ -9,7 +9,6 @@ import numpy as np
 
 from harness.mesh.build import device
 from harness.mesh.plan import TENSOR, MeshPlan
-from harness.training.audit.pieces import GRADIENT, Array, Key, Pieces, assemble
 from harness.training.checks.captured import BUFFER, Captured, CapturedStep, State
 from harness.training.checks.compare import (
     differences,
@@ -21,6 +20,7 @@ from harness.training.checks.compare import (
 from harness.training.checks.drive import data_index
 from harness.training.checks.dropout import without_dropout
 from harness.training.checks.one_process import LOSS, Expected, OneProcess
+from harness.training.pieces import GRADIENT, Array, Key, Pieces, assemble
 from harness.training.subjects.loop import data_parallel_size
 from harness.training.subjects.protocol import Workload
 

@@ -13,14 +13,14 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from harness.mesh.build import device
-from harness.training.audit.measure import distance, size_of
-from harness.training.audit.pieces import GRADIENT, STATE, WEIGHT, Array, Key, join
-from harness.training.audit.rank import tensors
-from harness.training.audit.rank.layout import layout_of
-from harness.training.audit.rank.randomness import generator_states, set_generators
-from harness.training.audit.rank.shards import as_array
 from harness.training.checks.captured import BUFFER, CLIPPED, State
 from harness.training.checks.drive import build, on_device
+from harness.training.measure import distance, size_of
+from harness.training.pieces import GRADIENT, STATE, WEIGHT, Array, Key, join
+from harness.training.rank import tensors
+from harness.training.rank.layout import layout_of
+from harness.training.rank.randomness import generator_states, set_generators
+from harness.training.rank.shards import as_array
 from harness.training.subjects.loop import part_of
 from harness.training.subjects.protocol import Workload
 

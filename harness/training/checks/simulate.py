@@ -13,10 +13,10 @@ from harness._util.wording import name_ranks
 from harness.mesh.gradients import local
 from harness.mesh.plan import MeshPlan
 from harness.runtime.api import run
-from harness.training.audit.rank.layout import plain_name
 from harness.training.checks import structure
 from harness.training.checks.mesh import mesh_problems, view_of
 from harness.training.checks.toy import Toy
+from harness.training.rank.layout import plain_name
 from harness.training.subjects.own import Parallelize, build_meshes
 from harness.training.subjects.protocol import Settings
 from harness.training.subjects.reference import shard

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from harness._util.wording import name_ranks
-from harness.training.audit.measure import comparable
-from harness.training.audit.pieces import STATE, WEIGHT, Key, Piece, Pieces
 from harness.training.checks.captured import BUFFER, Captured, State
 from harness.training.checks.compare import differences, exactly
+from harness.training.measure import comparable
+from harness.training.pieces import STATE, WEIGHT, Key, Piece, Pieces
 
 _OWN = "It differs by rank, so each rank must save and load its own, under a key of its own."
 

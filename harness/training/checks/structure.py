@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from harness._util.wording import brief, spans
 from harness.mesh.plan import SHARD, TENSOR, MeshPlan
-from harness.training.audit.rank.layout import plain_name, unwrapped
-from harness.training.audit.rank.shards import box_of, splits_of
+from harness.training.rank.layout import plain_name, unwrapped
+from harness.training.rank.shards import box_of, splits_of
 
 
 def ties_of(model: torch.nn.Module) -> list[list[str]]:

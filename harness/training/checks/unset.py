@@ -8,9 +8,9 @@ from unittest import mock
 
 import torch
 
-from harness.training.audit.rank import tensors
-from harness.training.audit.rank.layout import layout_of
-from harness.training.audit.rank.shards import bits_of, shard_of
+from harness.training.rank import tensors
+from harness.training.rank.layout import layout_of
+from harness.training.rank.shards import bits_of, shard_of
 
 _CURE = (
     "to_empty leaves memory as it finds it. Compute it again afterwards, as a rotary embedding's inv_freq "

@@ -11,8 +11,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from harness.training.audit.pieces import Array, Key, Piece, join
-from harness.training.audit.record import folder
+from harness.training.pieces import Array, Key, Piece, join
+from harness.training.record import folder
 
 
 @dataclass

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from harness._util.errors import Finding, NothingAudited, TrainingFault
 from harness._util.frames import Site, show_site
 from harness._util.wording import name_ranks
-from harness.training.audit import RULES
-from harness.training.audit.judge.kinship import Kinship, Notes, alike
-from harness.training.audit.judge.replicas import ReplicaRules, settings_faults, settings_groups
-from harness.training.audit.judge.rows import RowRules
-from harness.training.audit.notes import Fault, StepNote
-from harness.training.audit.pieces import WEIGHT, Key
+from harness.training.judge.kinship import Kinship, Notes, alike
+from harness.training.judge.replicas import ReplicaRules, settings_faults, settings_groups
+from harness.training.judge.rows import RowRules
+from harness.training.pieces import WEIGHT, Key
+from harness.training.rules import RULES
+from harness.training.snapshot import Fault, Snapshot
 
 _MOST_WAITING = 256  # steps of one optimizer that some rank has yet to take
 _MOST_LANES = 1024
@@ -23,16 +23,16 @@ class _Lane:
     """The steps of one optimizer."""
 
     rows: RowRules
-    waiting: dict[int, dict[int, StepNote]] = field(default_factory=dict)
+    waiting: dict[int, dict[int, Snapshot]] = field(default_factory=dict)
     kinship: Kinship | None = None
     agreeing: list[list[int]] = field(default_factory=list)
     taken: dict[int, int] = field(default_factory=dict)
-    latest: StepNote | None = None
+    latest: Snapshot | None = None
 
 
 @dataclass
 class _Orphan:
-    note: StepNote
+    note: Snapshot
     digests: dict[int, int] = field(default_factory=dict)
 
 
@@ -48,7 +48,7 @@ class Auditor:
         self._steps: dict[int, int] = {}
         self.found: tuple[Finding, list[int]] | None = None
 
-    def add(self, rank: int, note: StepNote) -> None:
+    def add(self, rank: int, note: Snapshot) -> None:
         if note.lane not in self._lanes:
             if len(self._lanes) >= _MOST_LANES:
                 self._close(oldest := next(iter(self._lanes)))
@@ -143,7 +143,7 @@ class Auditor:
                     self._trained.add(name)
                     self._orphans.pop(name, None)
 
-    def _report(self, found: Iterable[Fault], note: StepNote) -> None:
+    def _report(self, found: Iterable[Fault], note: Snapshot) -> None:
         faults = [fault for fault in found if fault.rule not in self._skipped]
         if self.found or not faults:
             return

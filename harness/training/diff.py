@@ -5,9 +5,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from harness.training.audit.record.differences import Difference, Lane
-from harness.training.audit.record.reading import Record
-from harness.training.audit.record.rounding import TOO_LOOSE
+from harness.training.record.differences import Difference, Lane
+from harness.training.record.reading import Record
+from harness.training.record.rounding import TOO_LOOSE
 
 Folder = str | os.PathLike[str]
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import product
 
 from harness._util.wording import name_ranks
-from harness.training.audit.judge.kinship import Kinship, Notes, alike, merged
-from harness.training.audit.measure import comparable
-from harness.training.audit.notes import Fault, Mark, StepNote
-from harness.training.audit.pieces import GRADIENT, STATE, UPDATED, WEIGHT, Key, name_setting
+from harness.training.judge.kinship import Kinship, Notes, alike, merged
+from harness.training.measure import comparable
+from harness.training.pieces import GRADIENT, STATE, UPDATED, WEIGHT, Key, name_setting
+from harness.training.snapshot import Fault, Mark, Snapshot
 
 _STARTED_APART = (
     "The ranks built or loaded different weights, and nothing made them equal. "
@@ -108,7 +108,7 @@ class ReplicaRules:
         return Fault(rule, f"replicas of {key} differ", cause, ranks, tuple(facts))
 
 
-def _place(note: StepNote, key: Key) -> object:
+def _place(note: Snapshot, key: Key) -> object:
     """A gradient that is missing where the optimizer wants one counts as a value."""
     if mark := note.marks.get(key):
         return mark.place

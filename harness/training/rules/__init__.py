@@ -1,30 +1,4 @@
-"""Watches the optimizer steps of any training loop.
-
-`rank/` captures each step, with no collective. `judge/` holds the ranks' digests to the audit's rules,
-and `record/` keeps the values on disk and compares two runs. Only `rank/` needs torch.
-"""
-
-from pathlib import Path
-from typing import NamedTuple
-
-from harness._util import frames
-
-frames.mark(__file__, frames.Role.OBSERVER)
-
-MOST_STEPS = 1000  # of a record
-
-
-class Request(NamedTuple):
-    """For a record."""
-
-    path: Path
-    steps: int | None
-    size: int
-
-    @property
-    def size_limit(self) -> str:
-        return f"{self.size:,} bytes"
-
+"""The audit's rules."""
 
 RULES = {
     "live-parameters": "The optimizer holds the parameters that the model uses.",

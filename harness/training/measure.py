@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from harness.training.audit.pieces import Array
+from harness.training.pieces import Array
 
 _FRACTIONS = {2: "half", 3: "a third", 4: "a quarter", 8: "an eighth"}
 

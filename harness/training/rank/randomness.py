@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness.training.audit.rank.shards import digest_bytes
+from harness.training.rank.shards import digest_bytes
 
 
 def _numpy_state() -> tuple[Any, ...]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from harness.training.audit.notes import Mark
-from harness.training.audit.pieces import Array, Box, Piece
+from harness.training.pieces import Array, Box, Piece
+from harness.training.snapshot import Mark
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FOLD = 2039  # odd, or a change to every sign or exponent would wrap round to nothing

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 from harness._util.wording import name_ranks
-from harness.training.audit.judge.kinship import Kinship, Notes, alike
-from harness.training.audit.notes import Epoch, Fault, StepNote
+from harness.training.judge.kinship import Kinship, Notes, alike
+from harness.training.snapshot import Epoch, Fault, Snapshot
 
 # Ranks that sample at random share rows now and then, so the evidence has to add up over steps in a row.
 _ALL_SHARED, _HALF_SHARED, _ENOUGH = 3, 2, 6
@@ -18,7 +18,7 @@ _SHARE_OUT = (
 )
 
 
-def _rows(note: StepNote) -> list[int]:
+def _rows(note: Snapshot) -> list[int]:
     return [row for feed in note.feeds for row in feed.rows]
 
 
@@ -28,7 +28,7 @@ def _is_constant(now: set[tuple[int, ...]], before: set[tuple[int, ...]]) -> boo
     return all(rows == longest[: len(rows)] for rows in now | before)
 
 
-def _call_site(note: StepNote) -> tuple[tuple[str, tuple[tuple[str, int, str], ...]], ...]:
+def _call_site(note: Snapshot) -> tuple[tuple[str, tuple[tuple[str, int, str], ...]], ...]:
     return (("input", note.feeds[0].site),) if note.feeds else ()
 
 
@@ -44,7 +44,7 @@ class _Window:
     """The rows that some data-parallel ranks have read in one pass of their loaders."""
 
     loader_pass: tuple[int, ...]
-    first: StepNote
+    first: Snapshot
     rows: dict[int, list[int]] = field(default_factory=dict)
     latest: dict[int, tuple[int, ...]] = field(default_factory=dict)  # may be padding, if it is the last
 
@@ -115,7 +115,7 @@ class RowRules:
         for rank, note in notes.items():
             yield from self._reshuffle_faults(rank, note)
 
-    def _without_constants(self, notes: Notes) -> dict[int, StepNote]:
+    def _without_constants(self, notes: Notes) -> dict[int, Snapshot]:
         """A module that is called on its own may always be given the same, as a table of positions is."""
         fed: dict[str, set[tuple[int, ...]]] = defaultdict(set)
         for feed in (feed for note in notes.values() for feed in note.feeds if feed.rows):
@@ -190,7 +190,7 @@ class RowRules:
                         (("epoch", found[0].site),),
                     )
 
-    def _reshuffle_faults(self, rank: int, note: StepNote) -> Iterator[Fault]:
+    def _reshuffle_faults(self, rank: int, note: Snapshot) -> Iterator[Fault]:
         epochs = {
             epoch.number: epoch for feed in note.feeds for epoch in feed.epochs if epoch.seed is not None
         }

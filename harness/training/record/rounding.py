@@ -9,8 +9,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from harness.training.audit.measure import length
-from harness.training.audit.pieces import Array
+from harness.training.measure import length
+from harness.training.pieces import Array
 
 FINEST = 2.0**-13  # a thousand float32 roundings, for long sums that are taken in another order
 KINK = 2.0**-7  # for the few activations that a rounding tips over a corner, such as ReLU's

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from harness._util.frames import Site
-from harness.training.audit.pieces import Key, Settings
+from harness.training.pieces import Key, Settings
 
 Ranks = tuple[int, ...]
 
@@ -67,7 +67,7 @@ class Fault(NamedTuple):
     step: int | None = None  # if it began before the step at which it was found
 
 
-class StepNote(NamedTuple):
+class Snapshot(NamedTuple):
     lane: tuple[int, int]  # which optimizer, and which of DDP's `join` blocks
     index: int  # type: ignore[assignment]  # among the steps of that lane
     step: int
@@ -100,4 +100,4 @@ class LeftOut(NamedTuple):
     limit: str | None  # None if the user asked for no more steps
 
 
-Note = StepNote | Wrote | LeftOut
+Note = Snapshot | Wrote | LeftOut

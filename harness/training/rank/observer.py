@@ -16,14 +16,14 @@ from harness._util.frames import site_of
 from harness.intercept import module_calls
 from harness.intercept.chain import Interceptor, Use
 from harness.intercept.signatures import OPS
-from harness.training.audit import Request
-from harness.training.audit.notes import Fault, Mark, StepNote
-from harness.training.audit.pieces import UPDATED, Key
-from harness.training.audit.rank import taps, tensors
-from harness.training.audit.rank.feeds import Call, Feeds, is_capturing
-from harness.training.audit.rank.models import Models, held_by, trained_by
-from harness.training.audit.rank.step import Step
-from harness.training.audit.rank.writer import Writer
+from harness.training import Request
+from harness.training.pieces import UPDATED, Key
+from harness.training.rank import taps, tensors
+from harness.training.rank.feeds import Call, Feeds, is_capturing
+from harness.training.rank.models import Models, held_by, trained_by
+from harness.training.rank.step import Step
+from harness.training.rank.writer import Writer
+from harness.training.snapshot import Fault, Mark, Snapshot
 
 _PASSING, _SUMMING = {"send", "recv", "all_to_all"}, {"all_reduce", "reduce", "reduce_scatter"}
 _SPREADING = {"all_gather", "broadcast"}
@@ -169,12 +169,12 @@ class Observer(Interceptor):
             lane.holds, lane.models = holds, list(map(weakref.ref, models))
         return Step(optimizer, lane.number, models, self._models)
 
-    def _note(self, step: Step, lane: _Lane) -> StepNote:
+    def _note(self, step: Step, lane: _Lane) -> Snapshot:
         join = next((layout.join for layout in step.layouts.values() if layout.join), None)
         if join is not lane.join:  # ranks may have taken different numbers of steps in the last block
             lane.join, lane.joins, lane.steps = join, lane.joins + 1, 0
         lane.steps += 1
-        return StepNote(
+        return Snapshot(
             (lane.number, lane.joins),
             lane.steps,
             self._step_number,

@@ -17,10 +17,10 @@ from torch.distributed.tensor import DTensor
 from torch.utils.data import DistributedSampler
 
 from harness._util.frames import site_of
-from harness.training.audit.notes import Epoch, Feed
-from harness.training.audit.pieces import Array
-from harness.training.audit.rank.randomness import generator_digests
-from harness.training.audit.rank.shards import as_array, bits_of, shard_of
+from harness.training.pieces import Array
+from harness.training.rank.randomness import generator_digests
+from harness.training.rank.shards import as_array, bits_of, shard_of
+from harness.training.snapshot import Epoch, Feed
 
 _MOST_ROWS, _MOST_CALLS, _MOST_DATASETS = 4096, 1024, 16
 _KINKS = re.compile("Relu|relu|Threshold|Hard|Clamp|Abs|Max[^i]|Amax|Topk|Selu|Compiled|CheckpointFunction")

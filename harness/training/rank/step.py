@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from harness.training.audit.notes import Fault, Role
-from harness.training.audit.rank import taps
-from harness.training.audit.rank.layout import Part, layout_of
-from harness.training.audit.rank.models import Models, held_by
+from harness.training.rank import taps
+from harness.training.rank.layout import Part, layout_of
+from harness.training.rank.models import Models, held_by
+from harness.training.snapshot import Fault, Role
 
 
 class Step:

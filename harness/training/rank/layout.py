@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
-from harness.training.audit.notes import Ranks
-from harness.training.audit.pieces import Box
-from harness.training.audit.rank.shards import Shard, box_of, shard_of
+from harness.training.pieces import Box
+from harness.training.rank.shards import Shard, box_of, shard_of
+from harness.training.snapshot import Ranks
 
 _WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
 

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from harness._util.errors import Finding
-from harness.training.audit import Request
-from harness.training.audit.judge.auditor import Auditor
-from harness.training.audit.notes import Note, StepNote
-from harness.training.audit.record.folder import Keeper
+from harness.training import Request
+from harness.training.judge.auditor import Auditor
+from harness.training.record.folder import Keeper
+from harness.training.snapshot import Note, Snapshot
 
 
 class Follower:
@@ -18,7 +18,7 @@ class Follower:
         self._where = " (emulated GPUs)" * (backend == "emulated")
 
     def add(self, rank: int, note: Note) -> None:
-        if not isinstance(note, StepNote):
+        if not isinstance(note, Snapshot):
             assert self._keeper
             self._keeper.add(note)
         elif self._auditor:

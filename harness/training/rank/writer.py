@@ -11,14 +11,14 @@ import torch
 
 from harness._util.errors import Finding, RunError
 from harness.intercept import module_calls
-from harness.training.audit import MOST_STEPS, Request
-from harness.training.audit.notes import LeftOut, Wrote
-from harness.training.audit.pieces import Pieces
-from harness.training.audit.rank import tensors
-from harness.training.audit.rank.feeds import Call
-from harness.training.audit.rank.randomness import generator_digests
-from harness.training.audit.rank.step import Step
-from harness.training.audit.record import folder
+from harness.training import MOST_STEPS, Request
+from harness.training.pieces import Pieces
+from harness.training.rank import tensors
+from harness.training.rank.feeds import Call
+from harness.training.rank.randomness import generator_digests
+from harness.training.rank.step import Step
+from harness.training.record import folder
+from harness.training.snapshot import LeftOut, Wrote
 
 _TF32 = 2.0**-10
 

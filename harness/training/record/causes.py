@@ -1,6 +1,6 @@
 """Why the gradients of two runs may differ, from what else their records hold of that step."""
 
-from harness.training.audit.record.reading import Update
+from harness.training.record.reading import Update
 
 
 def why_gradients_differ(first: Update, second: Update, resumed: bool) -> tuple[str, str]:

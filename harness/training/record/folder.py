@@ -7,8 +7,8 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from harness.training.audit import MOST_STEPS, Request
-from harness.training.audit.notes import LeftOut, Wrote
+from harness.training import MOST_STEPS, Request
+from harness.training.snapshot import LeftOut, Wrote
 
 FORMAT, VERSION = "mesh-harness record", 1
 MANIFEST = "record.json"

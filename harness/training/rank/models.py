@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from harness._util import heap
-from harness.training.audit.rank.layout import unwrapped
+from harness.training.rank.layout import unwrapped
 
 
 def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 
-from harness.training.audit.notes import StepNote
-from harness.training.audit.pieces import GRADIENT, WEIGHT, Key
+from harness.training.pieces import GRADIENT, WEIGHT, Key
+from harness.training.snapshot import Snapshot
 
-Notes = Mapping[int, StepNote]
+Notes = Mapping[int, Snapshot]
 
 
 def merged(groups: Iterable[Iterable[int]]) -> list[list[int]]:
@@ -58,11 +58,11 @@ class Kinship:
         return any(rank in group and other in group for group in self.tensor_groups)
 
 
-def _names(note: StepNote, model: int) -> list[str]:
+def _names(note: Snapshot, model: int) -> list[str]:
     return [name for name, role in note.roles.items() if role.model == model and not role.private]
 
 
-def _spans(note: StepNote, model: int, ranks: list[int]) -> bool:
+def _spans(note: Snapshot, model: int, ranks: list[int]) -> bool:
     """Whether a mesh already says what these ranks are to each other."""
     return any(set(ranks) <= set(note.roles[name].peers or ()) for name in _names(note, model))
 
@@ -83,21 +83,21 @@ def _twins(notes: Notes, model: int, world_size: int) -> Iterator[list[int]]:
         yield from merged(groups)
 
 
-def _digests(note: StepNote, kind: str, names: list[str]) -> Hashable:
+def _digests(note: Snapshot, kind: str, names: list[str]) -> Hashable:
     marks = [note.marks.get(Key(kind, name)) for name in names]
     return tuple(mark and (mark.place, mark.digest) for mark in marks)
 
 
-def _gradients(note: StepNote, names: list[str]) -> Hashable:
+def _gradients(note: Snapshot, names: list[str]) -> Hashable:
     marks = [note.marks.get(Key(GRADIENT, name)) for name in names]
     return _digests(note, GRADIENT, names) if any(mark and mark.norm > 0 for mark in marks) else None
 
 
-def _learning(note: StepNote, names: list[str]) -> Hashable:
+def _learning(note: Snapshot, names: list[str]) -> Hashable:
     """Ranks that have the same weight, and the same gradient for it, did not come by both by chance."""
     gradients = _gradients(note, names)
     return gradients and (gradients, _digests(note, WEIGHT, names))
 
 
-def _has_a_share(note: StepNote, world_size: int) -> bool:
+def _has_a_share(note: Snapshot, world_size: int) -> bool:
     return any(epoch.replicas == world_size for feed in note.feeds for epoch in feed.epochs)

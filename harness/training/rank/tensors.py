@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from harness.training.audit.pieces import GRADIENT, STATE, WEIGHT, Key, Settings
-from harness.training.audit.rank.layout import Part
-from harness.training.audit.rank.shards import Shard
+from harness.training.pieces import GRADIENT, STATE, WEIGHT, Key, Settings
+from harness.training.rank.layout import Part
+from harness.training.rank.shards import Shard
 
 Shards = dict[Key, Shard]
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from harness._util.wording import name_ranks
-from harness.training.audit.measure import distance, length, ratio_of, times_as_large, unequal_values
-from harness.training.audit.pieces import GRADIENT, STATE, UPDATED, WEIGHT, Array, Key, name_setting
-from harness.training.audit.record import causes
-from harness.training.audit.record.reading import Update
-from harness.training.audit.record.rounding import FINEST, Allowance, epsilon_of, finite
+from harness.training.measure import distance, length, ratio_of, times_as_large, unequal_values
+from harness.training.pieces import GRADIENT, STATE, UPDATED, WEIGHT, Array, Key, name_setting
+from harness.training.record import causes
+from harness.training.record.reading import Update
+from harness.training.record.rounding import FINEST, Allowance, epsilon_of, finite
 
 _FEWEST = 8  # values, for a common factor to be no chance
 
