@@ -155,6 +155,7 @@ _Fields: Any = dataclasses.make_dataclass(
 )
 
 
+@dataclasses.dataclass(frozen=True)
 class Options(_Fields):  # type: ignore[misc]
     """The checked value of each setting."""
 
