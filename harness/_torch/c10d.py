@@ -65,3 +65,8 @@ def argument_names(op: Any) -> list[str]:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
+
+
+def connects_at_once(group: Any) -> bool:
+    """Whether making it waited for every member, as gloo does, and NCCL with a `device_id`."""
+    return torch.device("cpu") in group._device_types or group.bound_device_id is not None

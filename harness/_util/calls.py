@@ -6,6 +6,7 @@ from typing import Any
 Terms = tuple[tuple[str, Any], ...]  # what every member must agree on, by name
 Splits = tuple[tuple[int, ...], tuple[int, ...]]  # elements sent to, and expected from, each member
 POINT_TO_POINT = ("send", "recv")
+OWN_THREAD = "mesh-harness"  # the start of the names of the harness's threads
 ROW_MAJOR = "row-major"
 GAPS = "with gaps"  # a memory order that gloo gets wrong, even if every rank has it
 

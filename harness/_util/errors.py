@@ -27,6 +27,14 @@ class StreamRace(RunError):
     """Two accesses to the same bytes of a GPU, one of them a write, that no wait orders."""
 
 
+class FileRace(RunError):
+    """Two ranks use one path, one of them changes it, and nothing orders them."""
+
+
+class ResumeFault(RunError):
+    """After a kill at some moment of a save, the job does not go on as if it had never stopped."""
+
+
 class TrainingFault(RunError):
     """The audit found that an optimizer step is wrong."""
 

@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Sequence
 from enum import Enum, auto
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 
@@ -20,6 +21,7 @@ HARNESS = Path(sys.modules[__name__.partition(".")[0]].__path__[0])
 _STDLIB = Path(sysconfig.get_path("stdlib"))
 _TORCH = find_spec("torch")  # which may be a source checkout, outside site-packages
 _PLUMBING = {"_pytest", "pytest", "pluggy", "hypothesis", "xdist", "execnet", "torch"}
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _ANY_STDLIB = re.compile(r"/lib(64)?/python3\.\d+/")  # a dump may come from another machine
 
 
@@ -37,6 +39,7 @@ class Role(Enum):
     OBSERVER = auto()  # looks at the program's tensors, which is no access of the program's
     RUNNER = auto()  # calls the program, and is cut from the top of its tracebacks
     NATIVE = auto()  # stands for native code, which on a GPU would have no frames
+    SILENT = auto()  # wraps what any thread may call, and makes no collective itself
     JOINER = auto()  # waits for every thread that is not a daemon
     START = auto()  # the first frame of a rank: below it lies the fork server's stack
 
@@ -58,6 +61,7 @@ def roles_of(file: str) -> frozenset[Role]:
     return frozenset(role for place in (path, *path.parents) for role in _marks.get(place, ()))
 
 
+@functools.cache
 def is_ours(file: str) -> bool:
     return Path(file).is_relative_to(HARNESS)
 
@@ -113,6 +117,21 @@ def _frames_from(frame: FrameType | None, wanted: Origin | None = None) -> Site:
                 break
         frame = frame.f_back
     return tuple(found)
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_dump(dump: str) -> Site:
+    """The frames that faulthandler wrote. The main thread comes last, down to the rank's start."""
+    frames = _DUMPED_FRAME.findall(dump.encode().decode("unicode_escape", "replace"))
+    own = takewhile(lambda frame: Role.START not in roles_of(frame[0]), frames)
+    return tuple((file, int(line), function) for file, line, function in own)
+
+
+def show_dump(dump: str) -> list[str]:
+    frames = parse_dump(dump)
+    return show_site(
+        tuple(each for each in frames if origin(each[0]) is Origin.USER) or frames[-_MOST_FRAMES:]
+    )
 
 
 def place(site: Site) -> str:

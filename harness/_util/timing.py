@@ -48,6 +48,10 @@ STORE_ANSWER = 20 * SCALE  # for a store that may be on another node, and busy
 PAST_DEADLINE = 12 * SCALE  # by then rank 0 must have given the outcome
 THREAD_WAKES = 0.01 * SCALE  # from being handed a job
 
+# A command under exec
+LAUNCHER_REACTS = 2 * SCALE  # to a rank's exit; DeepSpeed's looks once a second
+LAUNCHER_CLEANS_UP = 10 * SCALE  # after a rank has failed; Lightning's looks every five seconds
+
 # Watching for hangs
 ASK_EVERY = 0.15 * SCALE  # while a call stays open; each answer costs a rank some milliseconds
 LOOK_AT_LEAST_EVERY = 1 * SCALE  # a wait on a device or the store leaves no call open

@@ -29,6 +29,10 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {spans(ranks)}"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
 def fold(
     by_rank: Mapping[int, _Value], key: Callable[[_Value], Hashable] = repr
 ) -> list[tuple[list[int], _Value]]:

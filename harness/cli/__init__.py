@@ -7,7 +7,7 @@ import click
 
 from harness import __version__
 
-_SUBCOMMANDS = ["plan", "check", "run", "diff", "attach", "explain", "bisect"]
+_SUBCOMMANDS = ["exec", "run", "plan", "check", "diff", "attach", "explain", "bisect"]
 
 
 class _LazyGroup(click.Group):

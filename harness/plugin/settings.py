@@ -4,11 +4,11 @@ from typing import Any
 
 import pytest
 
-from harness.runtime.options import FLAGGED, SWITCH, WORDS, Option, Options
+from harness.runtime.options import FLAGGED, FOLDERS, SWITCH, WORDS, Option, Options
 
 RANK_SIDE = "mesh-harness-rank-side"  # the plugin that is there only in the ranks' own pytest
 _SUBJECTS = "The implementation under test: reference, composer or composer-patched. Default: all."
-_INI_TYPES: dict[object, Any] = {SWITCH: "bool", WORDS: "args"}
+_INI_TYPES: dict[object, Any] = {SWITCH: "bool", WORDS: "args", FOLDERS: "args"}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -18,7 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         if kind is SWITCH:
             add(flag, action="store_true", help=f"Do not: {text}" if option.default else text)
         else:
-            metavar, action = "DIR" if kind.per_run else kind.metavar, "append" if kind is WORDS else "store"
+            metavar, action = "DIR" if kind.per_run else kind.metavar, "append" if kind.adds_up else "store"
             add(flag, action=action, type=kind.parse, metavar=metavar, help=text)
         parser.addini(_key(option), text, _INI_TYPES.get(kind))
     strict = "Under auto, stop if there is an NVIDIA device that torch cannot use."
@@ -58,7 +58,7 @@ def _value(config: pytest.Config, option: Option) -> Any:
     in_file = config.getini(_key(option))
     if option.kind is SWITCH:
         return option.default != bool(given or in_file)
-    if option.kind is WORDS:
+    if option.kind.adds_up:
         return [*in_file, *(given or ())]
     return option.kind.parse(in_file) if given is None and in_file else given
 

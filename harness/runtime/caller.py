@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from harness._util.errors import WrongHardware
 from harness.runtime.backends.choice import Placement
+from harness.runtime.nodes import Tracing
 from harness.runtime.options import Options
 from harness.runtime.outcome import RunOutcome
 
@@ -24,6 +25,8 @@ class Caller:
     """A plain program. The pytest plugin has one of its own for each test."""
 
     launcher: Launcher | None = None  # the local one
+    tracing: Tracing | None = None
+    more_words: tuple[str, ...] = ()  # for the end of the command line
 
     def options(self) -> Options:
         return Options()

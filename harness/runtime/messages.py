@@ -1,9 +1,30 @@
 """What the supervisor, the fork server and the ranks say to each other, beside the watch's records."""
 
+import signal
 from enum import Enum
 from typing import Any, NamedTuple
 
 from harness.runtime.options import Options
+
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGIO)  # one that programs do not use
+
+
+class Join(NamedTuple):
+    """What a process of a command first says to the hub."""
+
+    pid: int
+    host: str
+    world: str | None  # where the ranks of its default group meet
+    rank: int
+    size: int
+    program: str
+    claimed_rank: str | None  # by its launcher's variable
+    restarts: int  # by an elastic launcher
+
+
+class Seat(NamedTuple):
+    job: str
+    options: Options
 
 
 class Start(NamedTuple):
@@ -97,3 +118,4 @@ class Done(NamedTuple):
     value: bytes | None  # pickled; None after a failure
     peak_memory: int | None = None
     made_a_group: bool = True
+    stopped: bool = False  # it has taken all the steps that a crash test wants

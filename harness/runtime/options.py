@@ -21,9 +21,8 @@ class Kind(NamedTuple):
     metavar: str = ""
     wanted: str = ""
     accepts: Callable[[Any], bool] = lambda value: True
-    per_run: str | None = (
-        None  # under pytest the flag names a folder, with a name of this ending for each run
-    )
+    per_run: str | None = None  # under pytest it names a folder, and each run gets a name of this ending
+    adds_up: bool = False  # it can be repeated, and a keyword adds to the flags and the ini file
 
 
 def _whole(metavar: str, least: int) -> Kind:
@@ -51,7 +50,8 @@ def _is_a(value: object, kind: Any) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
-SWITCH, WORDS = Kind(bool), Kind(str, "NAME")  # words add up, from the ini file to the keyword
+SWITCH, WORDS = Kind(bool), Kind(str, "NAME", adds_up=True)
+FOLDERS = Kind(str, "FOLDER", adds_up=True)
 _SIZE = Kind(
     _bytes_in,
     "SIZE",
@@ -89,6 +89,10 @@ class Settings(TypedDict, total=False):
     """Each option, written once. A type checker reads its keyword here, and all else is derived."""
 
     world_size: Annotated[int, _About(2, _whole("N", 1), "How many ranks.")]
+    nodes: Annotated[int, _About(1, _whole("M", 1), "How many emulated machines the ranks are on.")]
+    node_local: Annotated[
+        _Words | os.PathLike[str], _About((), FOLDERS, "Give each node its own copy of this folder.")
+    ]
     timeout: Annotated[float, _About(120.0, _SECONDS, "The deadline, after which the run is a RunTimeout.")]
     backend: Annotated[
         str,
@@ -114,6 +118,9 @@ class Settings(TypedDict, total=False):
     ]
     stream_races: Annotated[
         str, _About("error", _one_of("error", "warn", "off"), "What a race on emulated GPUs is.")
+    ]
+    file_races: Annotated[
+        str, _About("error", _one_of("error", "warn", "off"), "What a race between ranks on a file is.")
     ]
     audit: Annotated[bool, _About(False, SWITCH, "Check each optimizer step for silent training faults.")]
     audit_skip: Annotated[_Words, _About((), WORDS, "Switch this rule of the audit off.")]
@@ -181,8 +188,9 @@ class Options(_Fields):  # type: ignore[misc]
         for name, value in changes.items():
             if known[name] is _SIZE:
                 changes[name] = _bytes_in(value)
-            if known[name] is WORDS:
-                changes[name] = (*getattr(self, name), *([value] if isinstance(value, str) else value))
+            if known[name].adds_up:
+                words = [value] if isinstance(value, str | os.PathLike) else value
+                changes[name] = (*getattr(self, name), *map(str, words))
         return dataclasses.replace(self, **changes)
 
     @property

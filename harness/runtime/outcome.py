@@ -7,7 +7,7 @@ from typing import Any
 
 from harness._util import timing
 from harness._util.errors import Finding, Mismatch, RankDied, RunError, add_note
-from harness._util.wording import fold, name_ranks, rank_table
+from harness._util.wording import fold, listed, name_ranks, rank_table
 from harness.runtime import backends
 from harness.runtime.messages import Died, EarlyEnd, Failed, Unhandled
 
@@ -15,6 +15,11 @@ _TRY_EMULATED = (
     'This code wants CUDA or NCCL. Emulated GPUs run it as it is: pass backend="emulated", '
     "--ranks-backend=emulated to pytest, or --backend emulated to mesh-harness run."
 )
+
+_ONLY_ON_SEVERAL_NODES = {
+    "invalid device ordinal": "Each node numbers its GPUs from 0, so choose one by LOCAL_RANK.",
+    "FileNotFoundError": "A node-local folder holds only what the ranks of that node have put there.",
+}
 
 Trouble = Failed | Died
 
@@ -35,6 +40,9 @@ class RunOutcome:
     audited: bool = False  # to its end, and without a fault
     groupless: list[int] = field(default_factory=list)  # ranks that ended without making a process group
     verdict_follows_xfail: bool = False  # the ranks that failed as expected account for all of it
+    hosts: dict[int, str] = field(default_factory=dict)  # by rank, if there are several nodes
+    stepped: bool = False  # the audit saw an optimizer step
+    stopped: bool = False  # on purpose, by a crash test
     in_step: bool = False  # every rank came to its end, and no call was left open
 
     def add(self, rank: int, trouble: Trouble) -> None:
@@ -77,6 +85,7 @@ class RunOutcome:
     def aftermath(self) -> str:
         """What happened beside the first cause."""
         lines = [f"Also, {name_ranks(ranks)}: {_summary(trouble)}" for ranks, trouble in self.causes()[1:]]
+        lines += self._on_which_nodes()
         if self.verdict and not isinstance(self.verdict, Mismatch):
             lines.append(f"Afterwards: {self.verdict}")
         elif caveat := backends.named(self.backend).caveat:
@@ -86,6 +95,14 @@ class RunOutcome:
         ):
             lines.append(_TRY_EMULATED)
         return "\n".join(lines)
+
+    def _on_which_nodes(self) -> list[str]:
+        if not (any(self.hosts.values()) and self.failures):
+            return []
+        ranks, trouble = self.causes()[0]
+        places = fold({rank: self.hosts[rank] for rank in ranks if rank in self.hosts})
+        lines = [f"That was on {listed([f'{host} ({name_ranks(there)})' for there, host in places])}."]
+        return lines + [hint for words, hint in _ONLY_ON_SEVERAL_NODES.items() if words in _summary(trouble)]
 
     def found(self, base: type) -> list[Any]:
         """The findings of that kind, as exceptions."""

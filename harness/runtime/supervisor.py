@@ -20,6 +20,7 @@ from harness.runtime import backends
 from harness.runtime.backends import flight_recorder
 from harness.runtime.caller import Caller
 from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Unhandled
+from harness.runtime.nodes import host_name
 from harness.runtime.options import Options
 from harness.runtime.outcome import RunOutcome
 from harness.training.follower import Follower
@@ -69,6 +70,10 @@ class _Supervisor:
         self._watcher = Watcher(self._size, lambda: ranks.ask(StateRequest()), self._suspect)
         self._ledger = self._watcher.ledger
         self._outcome = RunOutcome(self._size, backend)
+        if options.nodes > 1:
+            self._outcome.hosts = {
+                rank: host_name(rank * options.nodes // self._size) for rank in range(self._size)
+            }
         self._steps = Follower(self._size, backend, options.audit, options.audit_skip, options.recording)
         self._over: set[int] = set()  # done or dead
         self._flight_records: dict[int, dict[str, Any]] = {}
@@ -172,6 +177,7 @@ class _Supervisor:
                 case Finding():
                     self._found(message, [rank])
                 case Snapshot() | Wrote() | LeftOut():
+                    self._outcome.stepped = True
                     self._steps.add(rank, message)
                     self._hear_the_audit()
                 case Unhandled():

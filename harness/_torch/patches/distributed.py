@@ -18,6 +18,15 @@ STORE_READS = [
     Patch(f"torch.distributed:Store.{name}", "A rank can wait for another in the job's store.")
     for name in ("get", "wait")
 ]
+STORE_WRITES, STORE_POLLS = (
+    [Patch(f"torch.distributed:Store.{name}", "Ranks can order their files through it.") for name in names]
+    for names in (("set", "multi_set", "append"), ("check", "multi_get"))
+)
+STORE_UPDATES = [
+    Patch(f"torch.distributed:Store.{name}", "It both writes and reads.") for name in ("add", "compare_set")
+]
+WORK_POLL = Patch("torch.distributed:Work.is_completed", "A poll that succeeds is as good as a wait.")
+DEVICE_POLLS = [Patch(f"torch.cuda:{name}.query", WORK_POLL.reason) for name in ("Event", "Stream")]
 START_BATCH, END_BATCH = (
     Patch(f"torch.distributed:ProcessGroup._{edge}_coalescing", "The calls of a batch finish together.")
     for edge in ("start", "end")

@@ -17,11 +17,11 @@ from harness import emulation
 from harness._torch import c10d
 from harness._torch.knock_on import is_knock_on
 from harness._util import clock, timing
+from harness._util.calls import OWN_THREAD
 from harness.hangs.dumps.history import End
 from harness.hangs.live.board import Board
 from harness.hangs.live.inquiry import Answer, conclude
 from harness.hangs.live.rank_state import RankReader
-from harness.hangs.rank.threads import OWN_THREAD
 from harness.intercept import chain
 
 _log = logging.getLogger("harness")

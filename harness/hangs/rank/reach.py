@@ -20,7 +20,7 @@ from typing import Any
 
 import torch
 
-from harness._util.frames import Origin, origin
+from harness._util.frames import Origin, Role, origin, roles_of
 
 _MOST_OBJECTS = 20_000
 _OPAQUE = (str, bytes, int, float, type(None), torch.dtype, torch.device)
@@ -82,6 +82,8 @@ class _Search:
     def _read(self, code: CodeType, namespace: dict[str, Any]) -> None:
         if origin(code.co_filename) is not Origin.USER:
             module = namespace.get("__name__", "")
+            if Role.SILENT in roles_of(code.co_filename):
+                return
             if _is_quiet(module) or (_package(module) == "torch" and code.co_name in _QUIET_TORCH_FUNCTIONS):
                 return
             raise _Unknown

@@ -14,6 +14,7 @@ from types import FrameType
 import psutil
 
 from harness._util import timing
+from harness._util.calls import OWN_THREAD
 from harness._util.frames import Origin, Role, origin, roles_of, site_of
 from harness.hangs.rank import device_waits
 from harness.hangs.rank.open_calls import OpenCall
@@ -21,8 +22,6 @@ from harness.hangs.rank.reach import may_call
 from harness.hangs.rank.recorder import Recorder, Wait
 from harness.hangs.rank.tasks import NativeThreads, Sleep, sleep_of
 from harness.hangs.records import Doing, Queued, RankState, ThreadState, call_of
-
-OWN_THREAD = "mesh-harness"  # the start of the names of the harness's threads
 
 # Libraries' service loops, as (module, function). They make no calls, and progress bars wake nobody either.
 _PROGRESS_BARS = {("tqdm._monitor", "run"), ("rich.live", "run"), ("rich.progress", "run")}

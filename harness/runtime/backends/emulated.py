@@ -35,7 +35,9 @@ class Emulated(Nccl):
         from harness.emulation.findings import Teller
 
         process.install()
-        count = int(os.environ.get("LOCAL_WORLD_SIZE", process.USUAL_COUNT))
+        count = int(
+            os.environ.get("MESH_HARNESS_GPUS") or os.environ.get("LOCAL_WORLD_SIZE") or process.USUAL_COUNT
+        )
         teller = Teller(tell, settings.stream_races)
         process.configure(count, teller, settings.gpu_memory, settings.stream_races != "off")
 

@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from harness.runtime import backends, limits, pickling
+from harness.runtime import backends, limits, nodes, pickling
 from harness.runtime.backends import choice
 from harness.runtime.caller import Caller
+from harness.runtime.file_watch import FileWatch
 from harness.runtime.local import rank_coverage, server_pool, sources
 from harness.runtime.local.processes import LocalRanks, ServerDied
 from harness.runtime.messages import Job, Source
@@ -32,7 +33,14 @@ class LocalLauncher:
             raise ValueError(
                 f"there is no rank {options.debug_rank} to debug in a world of {options.world_size}"
             )
-        placement = choice.place(options.backend, options.world_size, options.share_gpu)
+        if options.world_size % options.nodes:
+            raise ValueError(
+                f"{options.world_size} ranks cannot be shared evenly among {options.nodes} nodes"
+            )
+        if options.nodes > 1 and options.backend == "nccl":
+            raise ValueError('emulated nodes cannot have real GPUs: use backend="emulated"')
+        wanted = "gloo" if options.nodes > 1 and options.backend == "auto" else options.backend
+        placement = choice.place(wanted, options.world_size, options.share_gpu)
         if options.gpu_memory and options.backend == "auto" and placement.backend == "gloo":
             raise ValueError('gpu_memory needs GPUs, and this run would have none: use backend="emulated"')
         return placement
@@ -45,14 +53,21 @@ class LocalLauncher:
 
         def attempt() -> RunOutcome:
             __tracebackhide__ = True
-            with contextlib.closing(LocalRanks()) as ranks:
+            with contextlib.closing(LocalRanks(FileWatch(machines, options))) as ranks:
                 choose = functools.partial(self.server, options, caller)
                 ranks.start(
                     server_pool.by_rank(options.world_size, options.start_method, choose), job, environments
                 )
                 return supervise(ranks, options, backend, caller)
 
-        with backends.named(backend).reserve(options.world_size) as environments:
+        gpus = options.world_size // options.nodes
+        with (
+            backends.named(backend).reserve(options.world_size) as devices,
+            nodes.scratch_folder() as scratch,
+        ):
+            machines = nodes.Nodes(options, gpus, scratch, caller.tracing)
+            by_node = [machines.environment(node) for node in range(options.nodes)]
+            environments = [by_node[rank // gpus] | own for rank, own in enumerate(devices)]
             try:
                 return attempt()
             except ServerDied as error:

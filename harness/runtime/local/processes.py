@@ -2,30 +2,24 @@
 
 import contextlib
 import os
-import re
-import select
 import selectors
 import signal
 import socket
-import sys
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from harness._util import clock, timing
 from harness._util.errors import RankDied
-from harness._util.frames import Origin, Role, origin, roles_of, show_site
+from harness._util.frames import show_dump
+from harness.runtime.file_watch import FileWatch
 from harness.runtime.local import lifeline
 from harness.runtime.local.output import Labeller
 from harness.runtime.local.server_pool import Server, start_message
 from harness.runtime.local.wire import Channel
 from harness.runtime.messages import Died, Exited, Forked, Job, StateRequest
-
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 Events = list[tuple[int, Any]]
 
@@ -46,7 +40,8 @@ class _Rank:
 
 
 class LocalRanks:
-    def __init__(self) -> None:
+    def __init__(self, files: FileWatch) -> None:
+        self._files = files
         self._ranks: list[_Rank] = []
         self._selector = selectors.DefaultSelector()
         self._owned = contextlib.ExitStack()
@@ -65,7 +60,7 @@ class LocalRanks:
             port = listener.getsockname()[1]
             for rank in range(size):
                 self._fork(servers[rank], rank, job, status.fileno(), [listener.fileno(), table.fileno()])
-                environment = _torchruns_variables(rank, size, port) | environments[rank]
+                environment = _torchruns_variables(rank, size, job.options.nodes, port) | environments[rank]
                 self._tell(
                     self._ranks[rank], start_message("harness.runtime.local.rank_main:main", job, environment)
                 )
@@ -117,7 +112,7 @@ class LocalRanks:
             error = ServerDied("The fork server died during the run, so its ranks were stopped.")
             error.before_any_fork = all(process.pid is None for process in self._ranks)
             raise error
-        return events
+        return [(rank.number, finding) for rank, finding in self._files.poll()] + events
 
     def _pass_on(self, descriptor: int, labeller: Labeller) -> bool:
         data = _available(descriptor)
@@ -155,9 +150,8 @@ class LocalRanks:
 
     def ask(self, request: StateRequest) -> None:
         for process in self._ranks:
-            # A stopped rank reads nothing, and its socket holds only so many requests.
-            if not process.exited and _has_room(process.channel.socket):
-                self._tell(process, request)
+            if not process.exited:
+                process.channel.send_if_room(request)
 
     def release(self, ranks: Iterable[int]) -> None:
         """End these ranks, which breaks their peers out of any wait for them."""
@@ -194,16 +188,17 @@ class LocalRanks:
                     labeller.flush()
 
 
-def _torchruns_variables(rank: int, world_size: int, port: int) -> dict[str, str]:
-    """With Composer's NODE_RANK, and what keeps the run on loopback."""
+def _torchruns_variables(rank: int, world_size: int, nodes: int, port: int) -> dict[str, str]:
+    """With Composer's NODE_RANK."""
+    node, local_rank = divmod(rank, world_size // nodes)
     return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)),
-        **dict.fromkeys(
-            ("GROUP_RANK", "NODE_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"
-        ),
-        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), _LOOPBACK),
-        "GROUP_WORLD_SIZE": "1",
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)),
+        **dict.fromkeys(("GROUP_RANK", "NODE_RANK"), str(node)),
+        **dict.fromkeys(("TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(world_size // nodes),
+        "GROUP_WORLD_SIZE": str(nodes),
         "ROLE_NAME": "default",
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
@@ -220,12 +215,6 @@ def _available(descriptor: int) -> bytes:
         return b""
 
 
-def _has_room(connection: socket.socket) -> bool:
-    writable = select.poll()
-    writable.register(connection, select.POLLOUT)
-    return bool(writable.poll(0))
-
-
 def _how(code: int) -> str:
     if code >= 0:
         return f"exited with status {code} before it finished"
@@ -235,9 +224,4 @@ def _how(code: int) -> str:
 
 
 def _stack(process: _Rank) -> list[str]:
-    """What faulthandler wrote, in the words of our other reports."""
-    dump = _available(process.crash_log).decode(errors="replace")
-    frames = [(file, int(line), function) for file, line, function in _DUMPED_FRAME.findall(dump)]
-    # The main thread comes last, and below the rank's start lies the fork server's stack.
-    frames = list(takewhile(lambda frame: Role.START not in roles_of(frame[0]), frames))
-    return show_site(tuple([frame for frame in frames if origin(frame[0]) is Origin.USER] or frames[-12:]))
+    return show_dump(_available(process.crash_log).decode(errors="replace"))

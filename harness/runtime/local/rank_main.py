@@ -4,10 +4,8 @@ import contextlib
 import faulthandler
 import os
 import pickle
-import select
 import signal
 import sys
-import threading
 from datetime import timedelta
 from importlib import import_module
 from typing import Any
@@ -19,8 +17,9 @@ import torch.distributed as dist
 from harness._torch import compat
 from harness._torch.patches.distributed import fix_pipeline_greeting
 from harness._util import timing
+from harness.files import shim
 from harness.hangs.rank.gate import TableGate
-from harness.hangs.rank.threads import OWN_THREAD
+from harness.runtime import backends
 from harness.runtime.local import rank_coverage, sources
 from harness.runtime.local.wire import Channel, Outbox
 from harness.runtime.messages import Job
@@ -42,11 +41,9 @@ def main(channel: Channel, job: Job, crash_log: int, listener: int, gate_table: 
     faulthandler.register(signal.SIGUSR2, crash_log)
     _become_a_fresh_process(job)
     outbox = Outbox(channel)
+    backends.named(job.backend).set_up(options, outbox.send)
     agent = Agent(rank, options, job.backend, outbox.send, TableGate(gate_table, options.world_size))
-    answering = threading.Thread(
-        target=_answer_requests, args=(channel, outbox, agent), name=OWN_THREAD, daemon=True
-    )
-    answering.start()
+    answering = agent.answer_requests(channel, outbox)
     store, inherited = _store(rank, listener), set(() if job.makes_world else sys.modules)
 
     def body() -> Any:
@@ -68,6 +65,9 @@ def main(channel: Channel, job: Job, crash_log: int, listener: int, gate_table: 
 
 
 def _become_a_fresh_process(job: Job) -> None:
+    shim.configure()
+    if shim.is_logging():
+        shim.log_python_stacks()
     # Forks share the server's random state. That would hide ranks that initialise differently.
     if torch.initial_seed() == _UNSEEDED:
         torch.default_generator.seed()
@@ -100,17 +100,6 @@ def _store(rank: int, listener: int) -> dist.Store:
         master_listen_fd=listener if rank == 0 else None,
         use_libuv=False,  # torch 2.7's libuv store cannot take over a socket
     )
-
-
-def _answer_requests(channel: Channel, outbox: Outbox, agent: Agent) -> None:
-    requests = select.poll()
-    requests.register(channel.socket, select.POLLIN)
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            if requests.poll(timing.FLUSH_EVERY * 1000):
-                agent.answer(channel.receive())
-            # A trace should have the last moments before a crash.
-            outbox.flush() if agent.options.trace else outbox.flush_if_due()
 
 
 def _exit_as_python_would(job: Job, inherited: set[str]) -> None:

@@ -21,7 +21,8 @@ from pathlib import Path
 
 from harness._util import timing
 from harness._util.errors import RunError
-from harness.runtime import limits
+from harness.files import shim
+from harness.runtime import command, limits
 from harness.runtime.local import child
 from harness.runtime.local.lifeline import Lifeline
 from harness.runtime.local.wire import Channel
@@ -44,6 +45,7 @@ _FORK_SAFE_SETTINGS = {
     "MKL_NUM_THREADS": "1",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or torch.cuda.is_available() would start the driver
 }
+_NOT_IN_A_COMMAND = {command.FOLDER: "", shim.FILE_LOG: ""}  # under exec, our own ranks stay ours
 _MOST_KEPT = 8
 
 
@@ -53,7 +55,14 @@ class CannotServe(ValueError):
 
 def start_message(entry: str, argument: object, environment: dict[str, str]) -> Start:
     path = [str(entry) for entry in sys.path]
-    return Start({**os.environ, **environment}, str(Path.cwd()), path, list(sys.argv), entry, argument)
+    return Start(
+        {**os.environ, **shim.preloading(), **_NOT_IN_A_COMMAND, **environment},
+        str(Path.cwd()),
+        path,
+        list(sys.argv),
+        entry,
+        argument,
+    )
 
 
 class Server:
@@ -93,7 +102,7 @@ class Server:
                 stdout=log,
                 stderr=log,
                 pass_fds=descriptors,
-                env=os.environ | _FORK_SAFE_SETTINGS,
+                env=os.environ | _FORK_SAFE_SETTINGS | shim.preloading() | _NOT_IN_A_COMMAND,
                 start_new_session=True,
             )
             return

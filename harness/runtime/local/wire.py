@@ -1,10 +1,19 @@
-"""Messages over a socket pair. No other process can connect to one, so pickle is safe here."""
+"""Messages over a socket that no other user can connect to, so pickle is safe here.
 
+`multiprocessing.connection` frames messages too, but its reader blocks on one that is half sent, as a
+stopped rank leaves it.
+"""
+
+import contextlib
+import os
 import pickle
+import select
 import socket
 import struct
 import threading
+from array import array
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 from harness._util import clock, timing
@@ -20,11 +29,28 @@ class Channel:
         self.socket = connection
         self._sending = threading.RLock()
         self._received = bytearray()
+        self._held = array("i")  # descriptors that came with messages, kept open until `close`
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, descriptors: Sequence[int] = ()) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        data = _LENGTH.pack(len(data)) + data
         with self._sending:
-            self.socket.sendall(_LENGTH.pack(len(data)) + data)
+            sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
+            if sent < len(data):
+                self.socket.sendall(data[sent:])
+
+    def send_if_room(self, message: object) -> None:
+        """A stopped process reads nothing, and one that has died is reported another way."""
+        with contextlib.suppress(OSError, ValueError):
+            writable = select.poll()
+            writable.register(self.socket, select.POLLOUT)
+            if writable.poll(0):
+                self.send(message)
+
+    def close(self) -> None:
+        self.socket.close()
+        while self._held:
+            os.close(self._held.pop())
 
     def receive(self) -> Any:
         """Wait for one message, and read no further: descriptors may follow it."""
@@ -34,7 +60,9 @@ class Channel:
     def drain(self) -> list[Any]:
         """The whole messages that have come, without waiting. Raises EOFError after the last."""
         try:
-            data = self.socket.recv(1 << 20, socket.MSG_DONTWAIT)
+            data, attached, _, _ = self.socket.recvmsg(1 << 20, 1 << 11, socket.MSG_DONTWAIT)
+            for _, _, descriptors in attached:
+                self._held.frombytes(descriptors)
         except BlockingIOError:
             return []
         except ConnectionError:

@@ -1,8 +1,10 @@
 """The harness's presence on a rank: it sets the watch up, runs the body and says how it stands."""
 
+import contextlib
 import functools
 import os
 import pickle
+import select
 import sys
 import threading
 import traceback
@@ -15,7 +17,10 @@ import torch.distributed as dist
 from harness._torch import c10d
 from harness._torch.knock_on import is_knock_on
 from harness._torch.patches.distributed import fix_pipeline_greeting, wrap_init_process_group
-from harness._util import clock
+from harness._util import clock, timing
+from harness._util.calls import OWN_THREAD
+from harness.files import shim
+from harness.files.rank import Ordering
 from harness.hangs.rank.gate import Gate
 from harness.hangs.rank.recorder import Recorder
 from harness.hangs.rank.threads import Examiner
@@ -24,6 +29,7 @@ from harness.intercept.average import fix_old_gloo
 from harness.intercept.delays import Delays
 from harness.intercept.lazy import LazyGroups
 from harness.runtime import backends, pickling
+from harness.runtime.local.wire import Channel, Outbox
 from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Unhandled
 from harness.runtime.options import Options
 from harness.runtime.rank import exiting
@@ -34,19 +40,28 @@ current: "Agent | None" = None
 
 class Agent:
     def __init__(
-        self, rank: int, options: Options, backend: str, send: Callable[[object], None], gate: Gate
+        self,
+        rank: int,
+        options: Options,
+        backend: str,
+        send: Callable[[object], None],
+        gate: Gate | None,
+        job: str = "",
     ) -> None:
+        """Without a gate it has no peers, and spares itself the tap."""
         global current
         current = self
         self.rank, self.options, self.backend, self._send = rank, options, backends.named(backend), send
-        self._pid = os.getpid()
+        self.pid = os.getpid()
         self._ended: str | None = None
         self._failed: str | None = None
         self._finished = False
         self.last_failure = ""
         self._world: weakref.ref[dist.ProcessGroup] | None = None
         recorder = (
-            Recorder((rank, options.world_size), send, gate, bool(options.trace)) if options.watch else None
+            Recorder((rank, options.world_size), send, gate, bool(options.trace))
+            if options.watch and gate
+            else None
         )
         self._examiner = Examiner(rank, recorder)
         self._observer = (
@@ -56,18 +71,19 @@ class Agent:
         )
         self._interceptors: list[chain.Interceptor | None] = [
             recorder,
+            Ordering(job, rank) if gate and shim.is_logging() else None,
             self._observer,
-            Delays(options.schedule, rank) if options.schedule is not None else None,
-            LazyGroups(options.device_id) if options.lazy_groups else None,
+            Delays(options.schedule, rank) if options.schedule is not None and gate else None,
+            LazyGroups(options.device_id) if options.lazy_groups and gate else None,
         ]
         self.made_a_group = False
         self._hooks = threading.excepthook, sys.unraisablehook
         threading.excepthook, sys.unraisablehook = self._thread_failed, self._finaliser_failed
         _yield_to_the_programs_own_world()
-        self.backend.set_up(options, send)
         chain.on_broken[:] = [self._report_bug]
-        fix_old_gloo()
-        fix_pipeline_greeting()
+        if gate:
+            fix_old_gloo()
+            fix_pipeline_greeting()
         for interceptor in filter(None, self._interceptors):
             tap.add(interceptor)
         if self._observer:
@@ -86,7 +102,7 @@ class Agent:
             self._unhandled(failure.err_msg or "Exception ignored", failure.exc_value, False)
 
     def _unhandled(self, headline: str, error: BaseException, in_thread: bool) -> None:
-        if os.getpid() == self._pid and not self._finished and not is_knock_on(error):
+        if os.getpid() == self.pid and not self._finished and not is_knock_on(error):
             trace = "".join(traceback.format_exception(error))
             self._send(Unhandled(in_thread, f"{headline} on rank {self.rank}\n\n{trace}"))
 
@@ -109,6 +125,22 @@ class Agent:
 
     def owns_world(self) -> bool:
         return self._world is not None and dist.is_initialized() and dist.group.WORLD is self._world()
+
+    def answer_requests(self, channel: Channel, outbox: Outbox) -> threading.Thread:
+        """On a thread that lasts as long as the channel."""
+
+        def serve() -> None:
+            requests = select.poll()
+            requests.register(channel.socket, select.POLLIN)
+            with contextlib.suppress(EOFError, OSError):
+                while True:
+                    if requests.poll(timing.FLUSH_EVERY * 1000):
+                        self.answer(channel.receive())
+                    # A trace should have the last moments before a crash.
+                    outbox.flush() if self.options.trace else outbox.flush_if_due()
+
+        (thread := threading.Thread(target=serve, name=OWN_THREAD, daemon=True)).start()
+        return thread
 
     def answer(self, request: StateRequest) -> None:
         if request.flight_recorder and (dump := self.backend.flight_record()):
@@ -145,7 +177,7 @@ class Agent:
         return None
 
     def _end_if_forked(self, error: BaseException | None) -> None:
-        if os.getpid() != self._pid:
+        if os.getpid() != self.pid:
             exiting.end_forked_child(error)
 
     def post_mortem(self, error: BaseException) -> None:
@@ -156,6 +188,8 @@ class Agent:
 
     def finish(self, value: bytes | None) -> None:
         self._ended, self._finished = self._ended or "failed", True
+        if shim.is_logging():
+            shim.note("join")  # its last read is judged only at its next event
         self._send(Done(value, self.backend.peak_memory(), self.made_a_group))
 
     def _pickled(self, value: object) -> bytes:

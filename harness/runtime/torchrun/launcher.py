@@ -27,6 +27,8 @@ class TorchrunLauncher:
         self.round: Round | None = None
 
     def place(self, options: Options) -> choice.Placement:
+        if options.nodes > 1 or options.node_local:
+            raise WrongHardware("needs emulated nodes, and under torchrun the nodes are real")
         if options.world_size != self._cluster.size:
             raise WrongHardware(
                 f"needs {options.world_size} ranks, and torchrun launched {self._cluster.size}"

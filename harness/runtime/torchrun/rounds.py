@@ -14,10 +14,11 @@ from typing import Any
 import torch.distributed as dist
 
 from harness._util import clock, timing
+from harness._util.calls import OWN_THREAD
 from harness._util.wording import name_ranks
 from harness.hangs.rank.gate import StoreGate
-from harness.hangs.rank.threads import OWN_THREAD
 from harness.intercept import chain, groups, tap
+from harness.runtime import backends
 from harness.runtime.caller import Caller
 from harness.runtime.messages import Died, StateRequest
 from harness.runtime.options import Options
@@ -39,6 +40,7 @@ class Round:
         self._came_back = threading.Event()
         self._connections = Connections()
         gate = StoreGate(dist.PrefixStore(f"{self._name}/gate", cluster.mail.store))
+        backends.named(backend).set_up(options, self._outbox.append)
         self.agent = Agent(cluster.rank, options, backend, self._outbox.append, gate)
         self._made_world = False
         self.earlier_threads = set(threading.enumerate())

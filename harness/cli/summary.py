@@ -1,0 +1,55 @@
+"""The last words of `run` and `exec`: what was seen and checked, and then what is wrong."""
+
+from harness._util.wording import counted, in_units, listed, name_ranks, rank_table
+from harness.files import shim
+from harness.runtime import backends
+from harness.runtime.rehearsal import JobResult, Rehearsal
+
+_MOST_JOBS = 8
+
+
+def warnings(rehearsal: Rehearsal) -> list[str]:
+    return list(dict.fromkeys(str(each) for job in rehearsal.jobs for each in job.outcome.found(Warning)))
+
+
+def faults(rehearsal: Rehearsal) -> list[str]:
+    reports = []
+    for job in rehearsal.at_fault():
+        needs_title = len(rehearsal.jobs) > 1 or not job.world
+        title = f"In job {rehearsal.jobs.index(job) + 1}, {job.title}:\n" if needs_title else ""
+        reports.append(f"{title}{job.outcome.report()}")
+    return reports + ([str(rehearsal.fault)] if rehearsal.fault else [])
+
+
+def text(rehearsal: Rehearsal) -> str:
+    gaps = [f"Not checked: {gap}" for gap in rehearsal.gaps()]
+    seen = "\n".join(_seen(rehearsal)) if rehearsal.jobs else ""
+    return "\n\n".join(filter(None, [seen, *rehearsal.remarks, "\n".join(gaps), *faults(rehearsal)]))
+
+
+def _seen(rehearsal: Rehearsal) -> list[str]:
+    jobs, backend = rehearsal.jobs, backends.named(rehearsal.jobs[0].outcome.backend)
+    ran = [name for name, has_run in rehearsal.checks().items() if has_run]
+    checks = listed(ran or ["that it ends"])
+    lines = [f"mesh-harness saw {counted(len(jobs), 'job')} on {backend.label}, and checked {checks}."]
+    if rehearsal.options.file_races != "off" and (problem := shim.problem()):
+        lines.append(f"Races on files were not looked for, as {problem}.")
+    for number, job in list(enumerate(jobs, 1))[-_MOST_JOBS:]:
+        lines += [f"Job {number}, {job.title}: {rehearsal.ending(job)}.", *_details(job)]
+    return lines
+
+
+def _details(job: JobResult) -> list[str]:
+    outcome, lines = job.outcome, []
+    if job.world and outcome.groupless and not outcome.error():
+        is_all = len(outcome.groupless) == outcome.world_size
+        who = "The script" if is_all else name_ranks(outcome.groupless).capitalize()
+        lines.append(f"{who} never made a process group, so nothing distributed was checked.")
+        if outcome.backend == "gloo":
+            lines.append("If it looked for a GPU and found none, try --backend emulated.")
+    if outcome.peak_memory:
+        peaks = {rank: [in_units(size)] for rank, size in sorted(outcome.peak_memory.items())}
+        lines.append(
+            f"Peak memory allocated on {backends.named(outcome.backend).label}:\n{rank_table(peaks)}"
+        )
+    return lines + outcome.remarks
