@@ -69,9 +69,8 @@ def wrap_init_process_group(make: Callable[[Any], Any]) -> None:
         getattr(*_NEW_WORLD.locate()),
         stop=lambda function: not hasattr(vars(function)["__wrapped__"], "__wrapped__"),
     )
-    real = decorated.__wrapped__
-    (cell,) = [cell for cell in decorated.__closure__ if cell.cell_contents is real]
-    cell.cell_contents = make(real)
+    cell = decorated.__closure__[decorated.__code__.co_freevars.index("func")]
+    cell.cell_contents = make(cell.cell_contents)
 
 
 def give_cpu_streams_events() -> None:
