@@ -4,11 +4,10 @@ from typing import Any
 
 import pytest
 
-from harness.runtime.options import FLAGGED, FOLDERS, SWITCH, WORDS, Option, Options
+from harness.runtime.options import FLAGGED, SWITCH, Option, Options
 
 RANK_SIDE = "mesh-harness-rank-side"  # the plugin that is there only in the ranks' own pytest
 _SUBJECTS = "The implementation under test: reference, composer or composer-patched. Default: all."
-_INI_TYPES: dict[object, Any] = {SWITCH: "bool", WORDS: "args", FOLDERS: "args"}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         else:
             metavar, action = "DIR" if kind.per_run else kind.metavar, "append" if kind.adds_up else "store"
             add(flag, action=action, type=kind.parse, metavar=metavar, help=text)
-        parser.addini(_key(option), text, _INI_TYPES.get(kind))
+        parser.addini(_key(option), text, "bool" if kind is SWITCH else "args" if kind.adds_up else None)
     strict = "Under auto, stop if there is an NVIDIA device that torch cannot use."
     add("--ranks-strict-gpu", action="store_true", help=strict)
     parser.addini("ranks_strict_gpu", strict, type="bool", default=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from harness._util import places
 from harness._util.errors import FileRace, Finding, GpuWarning
 from harness.files import report
 from harness.files.events import Log
@@ -38,5 +39,7 @@ class FileWatch:
         if report.is_in_a_librarys_cache(race):
             return None
         lines = frozenset(report.lines_of(side.stack) for side in (race.earlier, race.later))
+        if any(places.matches(self._options.ignore_race, *frame[:2]) for side in lines for frame in side):
+            return None
         kind = FileRace if self._options.file_races == "error" else GpuWarning
         return self._told.setdefault(lines, Finding(kind, "FileRace", *report.words(race, ranks)))

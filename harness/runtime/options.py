@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypedDict
 
+from harness._util import places
 from harness.runtime import backends
 from harness.training import MOST_STEPS, Request
 from harness.training.rules import RULES
@@ -51,6 +52,7 @@ def _is_a(value: object, kind: Any) -> bool:
 
 
 SWITCH, WORDS = Kind(bool), Kind(str, "NAME", adds_up=True)
+_PLACES = Kind(str, "FILE[:LINE]", accepts=lambda given: all(map(places.parse, given)), adds_up=True)
 FOLDERS = Kind(str, "FOLDER", adds_up=True)
 _SIZE = Kind(
     _bytes_in,
@@ -122,6 +124,7 @@ class Settings(TypedDict, total=False):
     file_races: Annotated[
         str, _About("error", _one_of("error", "warn", "off"), "What a race between ranks on a file is.")
     ]
+    ignore_race: Annotated[_Words, _About((), _PLACES, "Accept the races that have a side at this place.")]
     audit: Annotated[bool, _About(False, SWITCH, "Check each optimizer step for silent training faults.")]
     audit_skip: Annotated[_Words, _About((), WORDS, "Switch this rule of the audit off.")]
     record: Annotated[
