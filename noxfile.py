@@ -37,7 +37,7 @@ ONCE = (
     "shims",
     "simulate",
 )
-NATIVE = ROOT / "harness" / "emulation" / "native"
+NATIVE, SHIM = (ROOT / "harness" / part / "native" for part in ("emulation", "files"))
 BUILD = "from harness.emulation import build; build.ensure(print)"
 COMPILER_FLAGS = (
     "import sysconfig, torch.utils.cpp_extension as torch, harness.emulation.build as build; "
@@ -131,7 +131,8 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("lint-imports", "--no-cache")
-    session.run("clang-format", "--dry-run", "--Werror", *map(str, sorted(NATIVE.iterdir())))
+    session.run("clang-format", "--dry-run", "--Werror", *map(str, sorted([*NATIVE.iterdir(), *SHIM.iterdir()])))
+    session.run("cc", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", str(SHIM / "shim.c"), external=True)
     strictly = "-fsyntax-only", "-Wall", "-Wextra", "-Werror", *ask(session, COMPILER_FLAGS).splitlines()
     session.run(os.environ.get("CXX", "c++"), *strictly, str(NATIVE / "module.cpp"), external=True)
 
@@ -211,7 +212,7 @@ def wheel(session: nox.Session) -> None:
     for example in "hsdp-2x4.yaml", "test_sum.py":
         shutil.copy(ROOT / "examples" / example, outside)
     session.chdir(outside)
-    for file in ROOT / "harness" / "py.typed", *NATIVE.iterdir():
+    for file in ROOT / "harness" / "py.typed", *NATIVE.iterdir(), *SHIM.iterdir():
         shipped = f"r.files('harness') / {str(file.relative_to(ROOT / 'harness'))!r}"
         session.run(
             "python", "-c", f"import importlib.resources as r; assert ({shipped}).is_file()", log=False

@@ -22,6 +22,7 @@ _STDLIB = Path(sysconfig.get_path("stdlib"))
 _TORCH = find_spec("torch")  # which may be a source checkout, outside site-packages
 _PLUMBING = {"_pytest", "pytest", "pluggy", "hypothesis", "xdist", "execnet", "torch"}
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_TRACED_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _ANY_STDLIB = re.compile(r"/lib(64)?/python3\.\d+/")  # a dump may come from another machine
 
 
@@ -125,6 +126,12 @@ def parse_dump(dump: str) -> Site:
     frames = _DUMPED_FRAME.findall(dump.encode().decode("unicode_escape", "replace"))
     own = takewhile(lambda frame: Role.START not in roles_of(frame[0]), frames)
     return tuple((file, int(line), function) for file, line, function in own)
+
+
+def place_in_traceback(text: str) -> str:
+    """The user's line at which it ends."""
+    frames = [(file, int(line), function) for file, line, function in _TRACED_FRAME.findall(text)]
+    return place(users_frames(frames[::-1]))
 
 
 def show_dump(dump: str) -> list[str]:

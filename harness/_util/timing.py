@@ -52,6 +52,11 @@ THREAD_WAKES = 0.01 * SCALE  # from being handed a job
 LAUNCHER_REACTS = 2 * SCALE  # to a rank's exit; DeepSpeed's looks once a second
 LAUNCHER_CLEANS_UP = 10 * SCALE  # after a rank has failed; Lightning's looks every five seconds
 
+# A crash test
+RESTART_TAKES_TIMES = 5 * SCALE  # as long as the straight run, with the next, before it counts as hung
+RESTART_TAKES_MORE = 20 * SCALE
+PROGRESS_EVERY = 5.0  # between two lines that say how far it is
+
 # Watching for hangs
 ASK_EVERY = 0.15 * SCALE  # while a call stays open; each answer costs a rank some milliseconds
 LOOK_AT_LEAST_EVERY = 1 * SCALE  # a wait on a device or the store leaves no call open

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element, ElementTree, SubElement
 
-from harness.cli import summary
 from harness.runtime.rehearsal import NO_ANSWER, JobResult, Rehearsal
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -29,8 +28,9 @@ def _facts(rehearsal: Rehearsal) -> dict[str, Any]:
         "command_status": rehearsal.status,
         "checks": rehearsal.checks(),
         "not_checked": rehearsal.gaps(),
-        "warnings": summary.warnings(rehearsal),
+        "warnings": rehearsal.warnings(),
         "fault": fault and {"kind": type(fault).__name__, "report": str(fault)},
+        "crash_test": {"kills": rehearsal.kills, "restarts": rehearsal.restarts} if rehearsal.kills else None,
         "jobs": [_job(rehearsal, job) for job in rehearsal.jobs],
     }
 

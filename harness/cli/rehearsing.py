@@ -3,19 +3,18 @@
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
 from harness._util.errors import BackendUnavailable, RunError
-from harness.cli import outcome_file, summary
+from harness.cli import crash_options, outcome_file, summary
+from harness.crash.restarts import Rehearse
 from harness.runtime.caller import Caller
 from harness.runtime.options import FLAGGED, SWITCH, Option, Options
 from harness.runtime.rehearsal import FAULT, Rehearsal
-
-Rehearse = Callable[[Options, Caller], Rehearsal]
 
 
 class _Command(Caller):
@@ -43,6 +42,7 @@ def parameters(*left_out: str) -> list[click.Parameter]:
         click.Option(
             ["--report"], type=file, help="Write the outcome as JSON, or as JUnit XML if it ends in .xml."
         ),
+        *crash_options.PARAMETERS,
     ]
 
 
@@ -58,6 +58,9 @@ def carry_out(rehearse: Rehearse, per_node: int, settings: dict[str, Any], to_st
     schedules, report = settings.pop("schedules"), settings.pop("report")
     if schedules and settings["schedule"] is not None:
         raise click.UsageError("give --schedules to search or --schedule to replay, not both")
+    crash_test = crash_options.take(settings)
+    if crash_test and report and report.resolve().is_relative_to(crash_test.folder):
+        raise click.UsageError(f"{report} would be lost, as --crash-test empties {crash_test.folder}")
     with _as_usage_errors():
         options = Options(timeout=math.inf).but(world_size=per_node).but(**settings)
         options = options.but(world_size=per_node * options.nodes)
@@ -66,10 +69,11 @@ def carry_out(rehearse: Rehearse, per_node: int, settings: dict[str, Any], to_st
             report.write_text("")
         for schedule in range(1, schedules + 1) if schedules else [None]:
             try:
-                rehearsal = rehearse(options.but(schedule=schedule), _Command())
+                own = options.but(schedule=schedule)
+                rehearsal = crash_test.run(rehearse, own) if crash_test else rehearse(own, _Command())
             except RunError as error:
                 rehearsal = Rehearsal(options, [], error)
-            for warning in summary.warnings(rehearsal):
+            for warning in rehearsal.warnings():
                 click.echo(f"Warning: {warning}\n", err=True)
             click.echo(summary.text(rehearsal), err=to_stderr)
             if status := rehearsal.exit_status():

@@ -8,10 +8,6 @@ from harness.runtime.rehearsal import JobResult, Rehearsal
 _MOST_JOBS = 8
 
 
-def warnings(rehearsal: Rehearsal) -> list[str]:
-    return list(dict.fromkeys(str(each) for job in rehearsal.jobs for each in job.outcome.found(Warning)))
-
-
 def faults(rehearsal: Rehearsal) -> list[str]:
     reports = []
     for job in rehearsal.at_fault():

@@ -3,9 +3,9 @@
 | Kind | `number` | `path`, `other` |
 |---|---|---|
 | check, native check | a `Found` | |
-| read, list, create, truncate, update, reopen | | what was opened, and how |
+| read, list, create, truncate, update, reopen | 1 with O_EXCL, or no O_CREAT | what was opened, and how |
 | write, write in place | the size afterwards | |
-| mkdir, mkdir again, remove, sync, lock, unlock | | |
+| mkdir, mkdir again, remove, failed, sync, lock, unlock | | |
 | rename, link, symlink | 1 if it replaced something | the new name, and its source |
 | kept | | a file, and the copy of what it held |
 | born, rank | the parent's id; the rank | a rank's job |

@@ -56,22 +56,22 @@ class _Entry:
 
 class Races:
     def __init__(self) -> None:
-        self._order, self._root = Order(), _Entry()
+        self.order, self._root = Order(), _Entry()
         self._last: Latest = {}
         self._opened: Latest = {}  # a reader may lock the file before it reads
         self._unjudged: dict[object, Race] = {}  # a process may learn its rank only later
         self._judged: set[object] = set()
 
     def add(self, event: Event) -> None:
-        access = Access(actor := self._order.actor_of(event), event)
+        access = Access(actor := self.order.actor_of(event), event)
         opened = self._opened.pop(actor, None)
         if opened and event.kind == "lock" and event.path == opened.event.path:
-            self._order.add(event)
+            self.order.add(event)
             self._read(opened)
             return
         if opened:
             self._read(opened)
-        if self._order.add(event) or not event.path:
+        if self.order.add(event) or not event.path:
             return
         match event.kind:
             case "read":
@@ -94,7 +94,7 @@ class Races:
         """The races between two ranks of one job that have not been given yet."""
         races = []
         for key, race in list(self._unjudged.items()):
-            first, second = (self._order.rank_of(side.actor) for side in (race.earlier, race.later))
+            first, second = (self.order.rank_of(side.actor) for side in (race.earlier, race.later))
             if first and second and first != second:
                 self._judged.add(key)
                 del self._unjudged[key]
@@ -109,12 +109,12 @@ class Races:
         return entries
 
     def _stamp(self, access: Access) -> Clock:
-        return self._order.stamp(access.actor, access.event.serial)
+        return self.order.stamp(access.actor, access.event.serial)
 
     def _is_after(self, access: Access, other: Access | None) -> bool:
         if other is None or other.actor.pid == access.actor.pid:
             return True
-        return self._order.clock(access.actor).get(other.actor, 0) >= other.event.serial
+        return self.order.clock(access.actor).get(other.actor, 0) >= other.event.serial
 
     def _require(self, kind: Kind, access: Access, *others: Access | None) -> None:
         for other in others:
@@ -132,7 +132,7 @@ class Races:
             if entry.made and not any(clock.get(who, 0) >= serial for who, serial in entry.seen.items()):
                 self._require(Kind.MADE, access, entry.made)
             if entry.renamed:  # the name leads here only once the rename is over
-                self._order.learn(actor, entry.told)
+                self.order.learn(actor, entry.told)
         for entry in entries:
             entry.uses[actor] = access
         return entries
@@ -142,7 +142,7 @@ class Races:
         entries, last = self._entries(event.path), self._last.get(actor)
         entry = entries[-1]
         if event.number == Found.NOTHING:
-            self._order.learn(actor, entry.told if entry.removed and not entry.made else {})
+            self.order.learn(actor, entry.told if entry.removed and not entry.made else {})
             return
         if entry.made and entry.made.event.kind == "mkdir":
             self._require(Kind.CHECK_THEN_MKDIR, access, entry.made)
@@ -150,19 +150,19 @@ class Races:
         # `exist_ok` looks too, after its mkdir has failed, but would go on whatever it saw.
         if not (last and last.event.kind == "mkdir again" and last.event.path == event.path):
             for each in entries:
-                self._order.learn(actor, each.told if each is entry or each.renamed else {})
+                self.order.learn(actor, each.told if each is entry or each.renamed else {})
         for each in entries:
             each.seen.setdefault(actor, event.serial)
 
     def _list(self, access: Access) -> None:
         for child in self._use(access, access.event.path)[-1].children.values():
-            self._order.learn(access.actor, child.told)
+            self.order.learn(access.actor, child.told)
 
     def _read(self, access: Access) -> None:
         entry = self._use(access, access.event.path)[-1]
-        self._order.learn(access.actor, entry.told)
+        self.order.learn(access.actor, entry.told)
         self._require(Kind.READ_AND_WRITE, access, *entry.writes.values())
-        self._order.learn(access.actor, entry.contents)
+        self.order.learn(access.actor, entry.contents)
         entry.reads[access.actor] = access
 
     def _make(self, access: Access) -> None:
@@ -172,12 +172,12 @@ class Races:
                 each.seen.setdefault(actor, event.serial)
         entry = self._use(access, event.path, makes=True)[-1]
         if not self._is_after(access, entry.removed) and habits.catches(access.stack):
-            self._order.learn(actor, entry.told)  # a lock that is taken by making a name
+            self.order.learn(actor, entry.told)  # a lock that is taken by making a name
         self._require(Kind.REMOVED, access, entry.removed)
         if event.kind == "mkdir again":
             self._require(Kind.CHECK_THEN_MKDIR, access, entry.made)
         else:
-            entry.told = merged(entry.told, self._order.clock(actor))
+            entry.told = merged(entry.told, self.order.clock(actor))
         if event.kind in ("create", "mkdir", "link", "symlink"):
             entry.made = access
         entry.seen.setdefault(actor, event.serial)
@@ -198,9 +198,7 @@ class Races:
     def _remove(self, access: Access, entry: _Entry, path: str = "") -> None:
         self._require(Kind.REMOVED, access, *entry.uses.values())
         folder, _, name = (path or access.event.path).rpartition("/")
-        self._entries(folder)[-1].children[name] = _Entry(
-            removed=access, told=self._order.clock(access.actor)
-        )
+        self._entries(folder)[-1].children[name] = _Entry(removed=access, told=self.order.clock(access.actor))
 
     def _rename(self, access: Access) -> None:
         actor, event = access
@@ -209,7 +207,7 @@ class Races:
         *_, folder, old = self._use(access, event.path, makes=True)
         entry.made, entry.seen = (old.made, old.seen) if event.number else (access, {})
         entry.seen.setdefault(actor, event.serial)
-        entry.told, entry.renamed = merged(old.told, self._order.clock(actor)), True
+        entry.told, entry.renamed = merged(old.told, self.order.clock(actor)), True
         entry.removed, entry.uses = old.removed, old.uses
         folder.children[event.path.rpartition("/")[2]] = entry
 

@@ -11,10 +11,11 @@ _CACHE = re.compile(
     r"/(\.cache|\.triton|\.nv|\.hypothesis|\.pytest_cache|\.coverage[^/]*|torchinductor_[^/]*|[^/]*\.lock)(/|$)"
 )
 _NODES_COPY = re.compile(r"/\.mesh-harness-nodes/\d+/copy")
-_VERBS = {
-    **dict.fromkeys(("create", "truncate", "reopen", "update", "write"), "writes"),
+VERBS = {
+    **dict.fromkeys(("create", "truncate", "reopen", "update", "write", "write in place"), "writes"),
     **dict.fromkeys(("mkdir", "mkdir again", "link", "symlink"), "makes"),
     **{"read": "reads", "list": "lists", "check": "looks for", "remove": "removes", "rename": "renames"},
+    "sync": "syncs",
 }
 _BARRIER = (
     "Put dist.barrier() between the two, on every rank. A NCCL call that is only queued orders nothing."
@@ -49,13 +50,17 @@ def lines_of(stack: Site) -> Site:
     return tuple(dict.fromkeys([*library, *users_frames(stack)[:1]]))
 
 
+def is_a_cache(path: str) -> bool:
+    return bool(_CACHE.search(path))
+
+
 def is_in_a_librarys_cache(race: Race) -> bool:
     """Those are written to be shared."""
     callers = [
         next((origin(file) for file, _, _ in side.stack if origin(file) is not Origin.STDLIB), None)
         for side in (race.earlier, race.later)
     ]
-    return Origin.USER not in callers and bool(_CACHE.search(race.later.event.path))
+    return Origin.USER not in callers and is_a_cache(race.later.event.path)
 
 
 def _side(access: Access, rank: Rank) -> list[str]:
@@ -65,7 +70,7 @@ def _side(access: Access, rank: Rank) -> list[str]:
         what = f"{shown(event.other)} to {what}"
     where = ", in a thread or a child process" if access.actor.background else ""
     lines = show_site(lines_of(access.stack)) or ["at a line that is not known"]
-    return [f"  rank {rank.number} {_VERBS[event.kind]} {what}{where}", *(f"      {line}" for line in lines)]
+    return [f"  rank {rank.number} {VERBS[event.kind]} {what}{where}", *(f"      {line}" for line in lines)]
 
 
 def words(race: Race, ranks: tuple[Rank, Rank]) -> tuple[str, str]:

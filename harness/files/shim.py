@@ -26,11 +26,14 @@ NODE_LOCAL = "MESH_HARNESS_NODE_LOCAL"
 PYTHONPATH = "MESH_HARNESS_PYTHONPATH"
 
 
+def cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mesh-harness" / "files"
+
+
 def _library() -> Path:
     sources = [path.read_bytes() for path in sorted(SOURCES.iterdir())]
     digest = hashlib.sha256(repr([sources, FLAGS, platform.machine(), platform.libc_ver()]).encode())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "mesh-harness" / "files" / f"{digest.hexdigest()[:16]}.so"
+    return cache() / f"{digest.hexdigest()[:16]}.so"
 
 
 @functools.cache
@@ -91,6 +94,11 @@ def configure() -> None:
 
 def is_logging() -> bool:
     return bool(_loaded() and os.environ.get(FILE_LOG))
+
+
+def is_keeping() -> bool:
+    """Whether this run is part of a crash test."""
+    return is_logging() and bool(os.environ.get(KEPT_FOLDER))
 
 
 def log_python_stacks() -> None:

@@ -26,6 +26,7 @@ class Caller:
 
     launcher: Launcher | None = None  # the local one
     tracing: Tracing | None = None
+    output: int | None = None  # the descriptor that a command writes to, in place of ours
     more_words: tuple[str, ...] = ()  # for the end of the command line
 
     def options(self) -> Options:

@@ -114,8 +114,13 @@ class Died(NamedTuple):
     stack: list[str]
 
 
+class Stepped(NamedTuple):
+    """Sent only in a crash test."""
+
+    steps: int
+
+
 class Done(NamedTuple):
     value: bytes | None  # pickled; None after a failure
     peak_memory: int | None = None
     made_a_group: bool = True
-    stopped: bool = False  # it has taken all the steps that a crash test wants

@@ -18,7 +18,6 @@ LOOPBACK = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo" if sys.platform == "linux" else "lo0"
 )
 GPUS, NODE_FOLDER = "MESH_HARNESS_GPUS", "MESH_HARNESS_NODE_FOLDER"
-STOP_AFTER = "MESH_HARNESS_STOP_AFTER"
 
 _PREFIX = "mesh-harness-run-"  # the shim leaves such folders alone
 _COPIES = ".mesh-harness-nodes"
@@ -70,7 +69,6 @@ class Nodes:
         return LOOPBACK | {
             GPUS: str(self._gpus),
             NODE_FOLDER: str(own),
-            STOP_AFTER: str((self.tracing and self.tracing.stop_after) or ""),
             shim.HOST: host_name(node) if self._count > 1 else "",
             shim.NODE_LOCAL: "".join(moves),
             shim.FILE_LOG: str(self.log_folder) if self.logs_files else "",

@@ -5,7 +5,7 @@ import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness._util import timing
+from harness._util import frames, timing
 from harness._util.errors import Finding, Mismatch, RankDied, RunError, add_note
 from harness._util.wording import fold, listed, name_ranks, rank_table
 from harness.runtime import backends
@@ -101,7 +101,8 @@ class RunOutcome:
             return []
         ranks, trouble = self.causes()[0]
         places = fold({rank: self.hosts[rank] for rank in ranks if rank in self.hosts})
-        lines = [f"That was on {listed([f'{host} ({name_ranks(there)})' for there, host in places])}."]
+        line = f", at {frames.place_in_traceback(trouble.text)}" if isinstance(trouble, Failed) else ""
+        lines = [f"That was on {listed([f'{host} ({name_ranks(there)})' for there, host in places])}{line}."]
         return lines + [hint for words, hint in _ONLY_ON_SEVERAL_NODES.items() if words in _summary(trouble)]
 
     def found(self, base: type) -> list[Any]:
@@ -112,6 +113,14 @@ class RunOutcome:
             for (kind, name, what, detail), ranks in self.findings.items()
             if issubclass(kind, base)
         ]
+
+    def harden(self, name: str, kind: type[RunError]) -> None:
+        """Turn the warnings of that name into errors."""
+        self.findings = {
+            each._replace(kind=kind) if each.name == name else each: ranks
+            for each, ranks in self.findings.items()
+        }
+        self.verdict = self.verdict or next(iter(self.found(kind)), None)
 
     def error(self) -> BaseException | None:
         if self.verdict_leads() or not self.failures:

@@ -65,7 +65,10 @@ class Rehearsal:
     fault: RunError | None = None  # of the command as a whole
     status: int = 0  # the command's own
     unseen: list[str] = field(default_factory=list)  # why some of its processes were not watched
+    interrupted: bool = False  # a signal was passed on to it
     remarks: list[str] = field(default_factory=list)
+    kills: int = 0  # that a crash test has tried
+    restarts: int = 0  # that it needed for them
     unanswered: list[str] = field(default_factory=list)  # what a crash test could not tell
 
     def _was_restarted(self, job: JobResult) -> bool:
@@ -78,6 +81,12 @@ class Rehearsal:
             for job in self.jobs
             if job.has_verdict or (job.has_failed and not self._was_restarted(job) and not self.fault)
         ]
+
+    def found_a_fault(self) -> bool:
+        return bool(self.fault or self.at_fault())
+
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(str(each) for job in self.jobs for each in job.outcome.found(Warning)))
 
     def ending(self, job: JobResult) -> str:
         if job in self.at_fault():
@@ -93,7 +102,7 @@ class Rehearsal:
         if not self.jobs and not self.fault:
             return [*self.unseen, "No process of the command used a GPU or made a process group."]
         gaps += [why for why in self.unseen if not why.endswith("it has no torch")]
-        if self.status or self.fault or self.at_fault():
+        if self.status or self.found_a_fault():
             return gaps
         for job in self.jobs:
             if job.was_cut_short and not job.outcome.in_step and not self._was_restarted(job):
@@ -112,7 +121,7 @@ class Rehearsal:
             return FAULT
         if self.at_fault():
             return self.status or FAULT
-        return NO_ANSWER if self.gaps() else self.status
+        return NO_ANSWER if self.gaps() and not (self.status and self.jobs) else self.status
 
     def checks(self) -> dict[str, bool]:
         backend = self.jobs[0].outcome.backend if self.jobs else "gloo"
@@ -124,4 +133,5 @@ class Rehearsal:
             "file races": options.file_races != "off" and not shim.problem() and has_peers,
             "memory": backend != "gloo",
             "the audit": any(job.outcome.audited for job in self.jobs),
+            "restarts after a kill": bool(self.kills),
         }

@@ -19,7 +19,7 @@ from harness.hangs.watcher import Watcher
 from harness.runtime import backends
 from harness.runtime.backends import flight_recorder
 from harness.runtime.caller import Caller
-from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Unhandled
+from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Stepped, Unhandled
 from harness.runtime.nodes import host_name
 from harness.runtime.options import Options
 from harness.runtime.outcome import RunOutcome
@@ -76,6 +76,7 @@ class _Supervisor:
             }
         self._steps = Follower(self._size, backend, options.audit, options.audit_skip, options.recording)
         self._over: set[int] = set()  # done or dead
+        self._far_enough: set[int] = set()  # for a crash test
         self._flight_records: dict[int, dict[str, Any]] = {}
         self._debug = _log.isEnabledFor(logging.DEBUG)
 
@@ -90,7 +91,7 @@ class _Supervisor:
         while True:
             self._listen(timing.POLL)
             now = clock.monotonic()
-            if outcome.broken:
+            if outcome.broken or outcome.stopped:
                 break
             if outcome.has_failed() or self._ledger.mismatch or outcome.verdict_time < math.inf:
                 trouble_since = min(trouble_since, now)
@@ -107,6 +108,9 @@ class _Supervisor:
                     f"{headline}\n\n{self.whereabouts()}{self._flight_recorder()}{self._caveat}"
                 )
                 break
+        if outcome.stopped:
+            self._steps.finish(stopped=True)
+            return outcome
         if len(self._over) == self._size and not (
             outcome.failures
             or outcome.verdict
@@ -180,6 +184,9 @@ class _Supervisor:
                     self._outcome.stepped = True
                     self._steps.add(rank, message)
                     self._hear_the_audit()
+                case Stepped() if self._caller.tracing and (enough := self._caller.tracing.stop_after):
+                    self._far_enough |= {rank} if message.steps >= enough else set()
+                    self._outcome.stopped = len(self._far_enough) == self._size
                 case Unhandled():
                     self._outcome.unhandled.append(message)
                 case Failed():

@@ -60,6 +60,7 @@ static long checked(Real real, long* a, int folder, long* name, void* caller) {
 static void note_opening(int descriptor, Path* path, int flags, const struct stat* before) {
   if (descriptor < 0) {
     if (errno == ENOENT || errno == EEXIST) add("check", errno == EEXIST ? A_FILE : ABSENT, path->name, "");
+    if (path->kept) add("failed", 0, path->name, "");
     return;
   }
   name_of(descriptor, path->name);
@@ -69,7 +70,11 @@ static void note_opening(int descriptor, Path* path, int flags, const struct sta
   }
   int way = flags & O_APPEND ? APPENDS : flags & (O_TRUNC | O_EXCL) ? REPLACES : UPDATES;
   bool loses = before && before->st_size && (flags & O_TRUNC);
-  add(!before ? "create" : loses ? "truncate" : way == UPDATES ? "update" : "reopen", 0, path->name, "");
+  add(!before          ? "create"
+      : loses          ? "truncate"
+      : way == UPDATES ? "update"
+                       : "reopen",
+      (flags & O_EXCL) || !(flags & O_CREAT), path->name, "");
   if (is_small(descriptor) && (way == REPLACES || path->kept)) {
     opened[descriptor].way = (unsigned char)way;
     opened[descriptor].size = before && !loses ? before->st_size : 0;
@@ -84,7 +89,8 @@ static long opening(Real real, long* a, int folder, long* name, int flags, int g
   struct stat before;
   locate(&path, folder, name);
   if ((flags & O_EXCL) && (path.watched || *name == (long)path.name)) catch_raw_renames(caller);
-  if (!path.watched || (flags & O_PATH) || (flags & O_TMPFILE) == O_TMPFILE || !can_log()) return call(real, a);
+  if (!path.watched || (flags & O_PATH) || (flags & O_TMPFILE) == O_TMPFILE || !can_log())
+    return call(real, a);
   bool writes = (flags & O_ACCMODE) != O_RDONLY;
   int how = ALONE | (writes ? WITH_STACK : for_a_look());
   begin(how);
@@ -106,7 +112,11 @@ static long opening(Real real, long* a, int folder, long* name, int flags, int g
 
 static int flags_of(const char* mode) {
   int access = strchr(mode, '+') ? O_RDWR : *mode == 'r' ? O_RDONLY : O_WRONLY;
-  return access | (*mode == 'w' ? O_TRUNC : *mode == 'a' ? O_APPEND : 0) | (strchr(mode, 'x') ? O_EXCL : 0);
+  return access |
+         (*mode == 'w'   ? O_CREAT | O_TRUNC
+          : *mode == 'a' ? O_CREAT | O_APPEND
+                         : 0) |
+         (strchr(mode, 'x') ? O_EXCL : 0);
 }
 
 static void note_on(int descriptor, const char* kind, long number) {
@@ -180,6 +190,7 @@ static long changed(Real real, long* a, const char* kind, const Path* path, cons
     add("mkdir again", 0, path->name, "");
   else if (errno == EEXIST || errno == ENOENT)
     add("check", errno == EEXIST ? A_FILE : ABSENT, path->name, "");
+  if ((int)result != 0 && path->kept) add("failed", 0, path->name, other);
   end(WITH_STACK | ALONE);
   return result;
 }

@@ -1,7 +1,7 @@
 // The log that all processes of a run append to. files/events.py reads it.
 #pragma once
 
-#define HIGH_DESCRIPTOR 900  // out of the way of a program that closes all, and then opens its own
+#define HIGH_DESCRIPTOR 900           // out of the way of a program that closes all, and then opens its own
 #define MOST_LOOKS_WITH_A_STACK 2000  // a stack costs half a millisecond, too much for a data set's files
 
 static pid_t process;
@@ -65,7 +65,8 @@ static bool is_background(void) { return syscall(SYS_gettid) != process; }
 static void add(const char* kind, long number, const char* path, const char* other) {
   int error = errno;
   char head[96];
-  int length = snprintf(head, sizeof head, "%s%c%d%c%d%c%ld", kind, 0, process, 0, is_background(), 0, number);
+  int length =
+      snprintf(head, sizeof head, "%s%c%d%c%d%c%ld", kind, 0, process, 0, is_background(), 0, number);
   struct iovec fields[] = {{head, (size_t)length + 1},
                            {(char*)path, strlen(path) + 1},
                            {(char*)other, strlen(other) + 1},

@@ -20,7 +20,8 @@ static bool is_ours(const char* path) { return strstr(path, "/mesh-harness-run-"
 static bool is_noise(const char* path) {
   static const char* const starts[] = {"/proc/",    "/sys/",       "/etc/",           "/lib",
                                        "/usr/lib/", "/usr/share/", "/usr/local/lib/", NULL};
-  static const char* const parts[] = {"/site-packages", "/dist-packages", "/__pycache__", "/lib/python3", NULL};
+  static const char* const parts[] = {"/site-packages", "/dist-packages", "/__pycache__", "/lib/python3",
+                                      NULL};
   if (is_kept(path)) return false;
   for (int n = 0; starts[n]; n++)
     if (starts_with(path, starts[n])) return true;

@@ -3,7 +3,8 @@
 #pragma once
 
 #if defined(__x86_64__)
-#define ARGUMENT(context, n) (context)->uc_mcontext.gregs[(int[]){REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8}[n]]
+#define ARGUMENT(context, n) \
+  (context)->uc_mcontext.gregs[(int[]){REG_RDI, REG_RSI, REG_RDX, REG_R10, REG_R8}[n]]
 #define RESULT(context) (context)->uc_mcontext.gregs[REG_RAX]
 #else
 #define ARGUMENT(context, n) (long)(context)->uc_mcontext.regs[n]

@@ -59,6 +59,8 @@ class Examiner:
         # With this frame in it, the dict is a cycle that holds the program's variables. On torch 2.7,
         # collecting that cycle can empty a DTensor that is still in use.
         del frames[threading.get_ident()]
+        if threading.get_ident() == self._main:  # its last words
+            frames[self._main] = sys._getframe(1)
         states: dict[int, ThreadState] = {}
         for ident in sorted(frames, key=lambda ident: (ident != self._main, ident)):
             name = threads[ident].name if ident in threads else "a thread of torch's"

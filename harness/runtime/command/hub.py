@@ -28,9 +28,7 @@ from harness.runtime.rehearsal import Rehearsal
 _INJECT = Path(__file__).with_name("inject")
 
 
-def rehearse(
-    command: Sequence[str], options: Options, caller: Caller, output: int | None = None
-) -> Rehearsal:
+def rehearse(command: Sequence[str], options: Options, caller: Caller) -> Rehearsal:
     """`options.world_size` is the number of GPUs on all the nodes."""
     if not shutil.which(command[0]):
         raise FileNotFoundError(errno.ENOENT, "there is no such command", command[0])
@@ -44,7 +42,7 @@ def rehearse(
         machines = nodes.Nodes(options, options.world_size // options.nodes, folder, caller.tracing)
         files, port = FileWatch(machines, options), _free_port()
         environments = [_environment(machines, node, options, port) for node in range(options.nodes)]
-        with contextlib.closing(Keeper(command, environments, folder, output)) as keeper:
+        with contextlib.closing(Keeper(command, environments, folder, caller.output)) as keeper:
             hub = _Hub(listener, keeper, files, folder, options, caller)
             with keeper.passing_signals_on():
                 hub.follow()
@@ -191,9 +189,8 @@ class _Hub:
             channel.close()
         products.deliver(self._options, self._folder, results)
         status = next(filter(None, self._keeper.statuses.values()), 0)
-        return Rehearsal(
-            self._options, results, self._timeout, status if status >= 0 else 128 - status, self._unseen()
-        )
+        status, interrupted = status if status >= 0 else 128 - status, bool(self._keeper.signals)
+        return Rehearsal(self._options, results, self._timeout, status, self._unseen(), interrupted)
 
     def _unseen(self) -> list[str]:
         refusals = {int(file.name[8:]): file.read_text("utf-8") for file in self._folder.glob("refused-*")}

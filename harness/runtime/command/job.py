@@ -6,6 +6,7 @@ import os
 import queue
 import signal
 import threading
+import traceback
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from harness._util import clock, frames, timing
+from harness._util.errors import InternalError
 from harness.hangs.records import RankState
 from harness.runtime.caller import Caller
 from harness.runtime.local.wire import Channel
@@ -82,8 +84,9 @@ class Job:
     def _supervise(self) -> None:
         try:
             self.outcome.set_result(supervise(self, self.options, "emulated", self._caller))
-        except BaseException as error:
-            self.outcome.set_exception(error)
+        except Exception:
+            broken = InternalError(f"The supervisor failed, so this run proves nothing.\n\n{traceback.format_exc()}")
+            self.outcome.set_result(RunOutcome(self.options.world_size, "emulated", broken=broken))
         self.ended_at = clock.monotonic()
 
     def result(self) -> JobResult:

@@ -23,7 +23,7 @@ from harness.files import shim
 from harness.hangs.rank.gate import TableGate
 from harness.intercept import groups, tap
 from harness.runtime import backends, nodes
-from harness.runtime.command import FOLDER
+from harness.runtime.command import FOLDER, exits
 from harness.runtime.local.wire import Channel, Outbox
 from harness.runtime.messages import STACK_SIGNAL, Done, Join, Seat, StateRequest
 from harness.runtime.rank.agent import Agent
@@ -49,7 +49,6 @@ class _Membership:
 
 _membership: _Membership | None = None
 _agent: Agent | None = None
-_error: BaseException | None = None
 
 
 def start() -> None:
@@ -65,8 +64,7 @@ def start() -> None:
     _agent = Agent(0, _membership.seat.options, backend.name, _send, None)
     patches.wrap_init_process_group(_watching)
     os.register_at_fork(after_in_child=_forget)
-    atexit.register(_at_exit)
-    _see_other_exits()
+    exits.call_at_any_exit(functools.partial(_leave, exits=True))
 
 
 def _command_line() -> str:
@@ -180,38 +178,3 @@ def _connections(store_port: int | None) -> Iterator[int]:
                 found.detach()
 
 
-def _at_exit() -> None:
-    trace = getattr(sys, "last_traceback", None)  # pytest sets it too, for errors that ended nothing
-    _leave(_error or (sys.last_value if trace and trace.tb_frame.f_back is None else None), exits=True)
-
-
-def _see_other_exits() -> None:
-    """multiprocessing catches a child's error, and a forked one skips the exit hooks."""
-    exit_now, process = os._exit, vars(BaseProcess)
-    bootstrap = process["_bootstrap"]
-
-    def exit_after_leaving(status: int) -> NoReturn:
-        try:
-            _leave(_error or (SystemExit(status) if status else None), exits=True)
-        finally:
-            exit_now(status)
-
-    def bootstrap_watched(child: Any, *args: Any, **kwargs: Any) -> Any:
-        run = child.run
-
-        def run_watched() -> None:
-            global _error
-            try:
-                run()
-            except SystemExit as error:  # torch's spawn exits so, in the middle of handling the error
-                _error = (error.__context__ or error) if error.code else None
-                raise
-            except BaseException as error:
-                _error = error
-                raise
-
-        child.run = run_watched
-        return bootstrap(child, *args, **kwargs)
-
-    os._exit = exit_after_leaving
-    BaseProcess._bootstrap = bootstrap_watched  # type: ignore[attr-defined]

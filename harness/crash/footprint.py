@@ -1,0 +1,68 @@
+"""What a restart learnt of the folder. From any state that agrees on all that, it would do the same."""
+
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import NamedTuple
+
+from harness.crash.states import FOLDER, Link, Tree
+from harness.files.events import Event
+
+
+class Footprint(NamedTuple):
+    there: frozenset[str]  # whether it exists
+    folders: frozenset[str]  # whether it is a folder
+    entries: frozenset[str]  # that, and a file's contents
+    listed: frozenset[str]
+    moved: frozenset[str]  # all that is below it
+
+    def view(self, tree: Tree) -> frozenset[object]:
+        seen: set[object] = set()
+        for path, entry in tree.items():
+            if path in self.entries or isinstance(entry, Link) or _is_below(path, self.moved):
+                seen.add((path, entry))  # a link is followed unseen
+            elif path in self.there or path.rpartition("/")[0] in self.listed:
+                seen.add((path, entry == FOLDER))
+            elif path in self.folders and entry == FOLDER:
+                seen.add((path, True))
+        return frozenset(seen)
+
+
+def _is_below(path: str, folders: Iterable[str]) -> bool:
+    return any(path == folder or path.startswith(f"{folder}/") for folder in folders)
+
+
+def trace(events: Iterable[Event], folder: PurePath) -> tuple[Footprint, list[str]]:
+    """Also gives the files that it read and had not written, wherever they are."""
+    there, folders, entries, listed, moved = sets = [set[str]() for _ in Footprint._fields]
+    own: set[str] = set()
+    read: dict[str, None] = {}
+    for event in events:
+        path, parent = event.path, event.path.rpartition("/")[0]
+        if event.kind == "rename" and event.other not in own:
+            moved.add(event.other)
+        if path in own:
+            continue
+        match event.kind:
+            case "read" | "update":
+                entries.add(path)
+                read[path] = None
+            case "check" | "native check":  # it may have looked at the size
+                entries.add(path)
+            case "list" | "remove" | "failed":
+                there |= {path, event.other}
+                listed.add(path)
+            case "create" | "truncate" | "reopen":
+                (there if event.number else folders).add(path)
+                own |= {path} if event.kind != "reopen" else set()
+            case "rename":
+                folders.add(path)
+                listed.add(path)
+                own |= {path} if event.other in own else set()
+            case "mkdir" | "mkdir again" | "link" | "symlink":
+                there.add(path)
+                entries |= {event.other} if event.kind == "link" else set()
+            case _:
+                continue
+        there.add(parent)
+    inside = [frozenset(path for path in paths if _is_below(path, [str(folder)])) for paths in sets]
+    return Footprint(*inside), list(read)
