@@ -131,7 +131,9 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
     session.run("lint-imports", "--no-cache")
-    session.run("clang-format", "--dry-run", "--Werror", *map(str, sorted([*NATIVE.iterdir(), *SHIM.iterdir()])))
+    session.run(
+        "clang-format", "--dry-run", "--Werror", *map(str, sorted([*NATIVE.iterdir(), *SHIM.iterdir()]))
+    )
     session.run("cc", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", str(SHIM / "shim.c"), external=True)
     strictly = "-fsyntax-only", "-Wall", "-Wextra", "-Werror", *ask(session, COMPILER_FLAGS).splitlines()
     session.run(os.environ.get("CXX", "c++"), *strictly, str(NATIVE / "module.cpp"), external=True)

@@ -1,7 +1,6 @@
 """Runs the job: once straight through, and again from each state that no earlier restart speaks for."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import Enum
@@ -21,7 +20,6 @@ from harness.runtime.rehearsal import Rehearsal
 from harness.training import diff
 
 Rehearse = Callable[[Options, Caller], Rehearsal]
-
 
 
 class Trouble(Enum):

@@ -136,8 +136,10 @@ def _orderings() -> list[Ordering]:
 @functools.cache
 def _watch_the_device() -> None:
     def synchronizes(whole_device: bool, *handle: int) -> None:
-        for each in _orderings():
-            each.synchronized(whole_device)
+        waiter = sys._getframe(1).f_back  # past torch's loop over the callbacks
+        if not (waiter and frames.Role.OBSERVER in frames.roles_of(waiter.f_code.co_filename)):
+            for each in _orderings():
+                each.synchronized(whole_device)
 
     sync_hooks.on_wait(synchronizes)
     for patch in patches.DEVICE_POLLS:

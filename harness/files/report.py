@@ -17,9 +17,7 @@ VERBS = {
     **{"read": "reads", "list": "lists", "check": "looks for", "remove": "removes", "rename": "renames"},
     "sync": "syncs",
 }
-_BARRIER = (
-    "Put dist.barrier() between the two, on every rank. A NCCL call that is only queued orders nothing."
-)
+_BARRIER = "Put dist.barrier() between the two, on every rank. A NCCL call that is only queued orders nothing."
 _WORDS = {
     Kind.READ_AND_WRITE: ("one rank reads {} while another may be writing it.", _BARRIER),
     Kind.TWO_WRITERS: (
@@ -28,7 +26,7 @@ _WORDS = {
     ),
     Kind.MADE: (
         "one rank needs {} before another is sure to have made it.",
-        f"{_BARRIER} A folder can also be made by every rank, with exist_ok=True.",
+        _BARRIER,
     ),
     Kind.REMOVED: ("one rank removes {} while another may be using it.", _BARRIER),
     Kind.CHECK_THEN_MKDIR: (
@@ -76,6 +74,8 @@ def _side(access: Access, rank: Rank) -> list[str]:
 def words(race: Race, ranks: tuple[Rank, Rank]) -> tuple[str, str]:
     """The headline, and the rest."""
     what, fix = _WORDS[race.kind]
+    if race.kind is Kind.MADE and race.earlier.event.kind == "mkdir":
+        fix = "Have every rank make the folder, with exist_ok=True, or put dist.barrier() between the two."
     path = min(race.earlier.event.path, race.later.event.path, key=len)
     sides = [*_side(race.earlier, ranks[0]), *_side(race.later, ranks[1])]
     return what.format(shown(path)), "\n".join([*sides, "", fix])

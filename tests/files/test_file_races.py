@@ -48,7 +48,7 @@ def reads_before_safetensors_has_made_it():
 
 def saves_into_anothers_folder():
     if in_turn():
-        os.makedirs("shards")  # <-
+        Path("shards").mkdir()  # <-
     torch.save(DATA, f"shards/{dist.get_rank()}.pt")  # <-
 
 
@@ -59,8 +59,8 @@ def both_write():
 
 def checks_and_then_makes():
     in_turn()
-    if not os.path.exists("out"):  # <-
-        os.makedirs("out")  # <-
+    if not Path("out").exists():  # <-
+        Path("out").mkdir()  # <-
 
 
 def removes_what_another_reads():
@@ -168,7 +168,7 @@ def every_way_to_order():
 
 def every_safe_habit():
     rank = dist.get_rank()
-    os.makedirs("a/b/c", exist_ok=True)
+    os.makedirs("a/b/c", exist_ok=True)  # noqa: PTH103
     Path("d/e").mkdir(parents=True, exist_ok=True)
     with Path("a/log").open("a") as log:
         print(rank, file=log)

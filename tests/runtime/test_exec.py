@@ -19,7 +19,7 @@ import os, socket, sys, time, torch, torch.distributed as dist
 
 def train(local, fault):
     if "RANK" not in os.environ:
-        dist.init_process_group("nccl", f"file://{os.getcwd()}/store-{os.getppid()}", rank=local, world_size=2)
+        dist.init_process_group("nccl", f"file://{os.getcwd()}/store-0", rank=local, world_size=2)
     else:
         dist.init_process_group("nccl")
     torch.cuda.set_device(local)
@@ -67,7 +67,11 @@ def test_each_job_of_a_command_is_judged_by_itself_and_a_swallowed_fault_still_f
     assert (report["verdict"], report["command_status"]) == ("failed", 0)
     race, healthy, hang, mismatch = report["jobs"]
     assert (healthy["fault"], healthy["ranks"], healthy["backend"]) == (None, 2, "emulated")
-    for job, kind, mark in (race, "StreamRace", "race"), (hang, "Deadlock", "hang"), (mismatch, "Mismatch", "mismatch"):
+    for job, kind, mark in (
+        (race, "StreamRace", "race"),
+        (hang, "Deadlock", "hang"),
+        (mismatch, "Mismatch", "mismatch"),
+    ):
         assert job["fault"]["kind"] == kind
         assert marked(script, mark) in job["fault"]["report"]
         assert job["fault"]["report"] in done.stdout
@@ -82,7 +86,9 @@ def test_spawned_ranks_pass_and_the_commands_own_status_is_passed_on():
 
 
 def test_a_job_that_its_launcher_restarts_is_no_fault():
-    done = mesh_harness("exec", "--gpus=2", "--", *TORCHRUN, "--standalone", "--max-restarts=1", "train.py", "once")
+    done = mesh_harness(
+        "exec", "--gpus=2", "--", *TORCHRUN, "--standalone", "--max-restarts=1", "train.py", "once"
+    )
     assert done.returncode == 0, done.stdout
     assert "its launcher started it again" in done.stdout and "sum 2.0" in done.stdout
 
@@ -125,7 +131,9 @@ def test_what_cannot_be_checked_does_not_pass(command, status, words):
 
 def test_a_python_without_torch_is_named():
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
-    done = mesh_harness("exec", "--", "bare/bin/python", "-c", "import torch", PYTHONPATH=str(Path(__file__).parents[2]))
+    done = mesh_harness(
+        "exec", "--", "bare/bin/python", "-c", "import torch", PYTHONPATH=str(Path(__file__).parents[2])
+    )
     assert done.returncode == 3 and "bare/bin/python: it has no torch" in done.stdout, done.stdout
 
 
@@ -134,7 +142,10 @@ def test_the_users_sitecustomize_path_and_stdin_work_and_torch_is_not_imported(t
     (tmp_path / "site" / "sitecustomize.py").write_text("MINE = 'mine'")
     code = "import sys, sitecustomize as s; print(s.MINE, input(), {'torch', 'harness'} & set(sys.modules))"
     path = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
-    assert "mine typed set()" in mesh_harness("exec", "--", "python", "-c", code, input="typed", PYTHONPATH=path).stdout
+    assert (
+        "mine typed set()"
+        in mesh_harness("exec", "--", "python", "-c", code, input="typed", PYTHONPATH=path).stdout
+    )
 
 
 def test_a_timeout_names_the_line(script):
@@ -152,7 +163,9 @@ while [ ! -e finish ]; do sleep 0.05; done
 
 @pytest.mark.parametrize("ending", [None, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_outlives_the_command(ending):
-    with subprocess.Popen([*MESH_HARNESS, "exec", "--", "sh", "-c", LEAVES_A_DAEMON], env=environment()) as ours:
+    with subprocess.Popen(
+        [*MESH_HARNESS, "exec", "--", "sh", "-c", LEAVES_A_DAEMON], env=environment()
+    ) as ours:
         wait_until(Path("daemon").exists)
         pid, folder = Path("daemon").read_text().split()
         assert stat.S_IMODE(Path(folder).stat().st_mode) == 0o700 and Path(folder, "socket").is_socket()

@@ -19,7 +19,9 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def identity():
-    variables = [int(os.environ[name]) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")]
+    variables = [
+        int(os.environ[name]) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK", "GROUP_RANK")
+    ]
     assert subprocess.check_output(["uname", "-n"], text=True).strip() == socket.gethostname()
     return socket.gethostname(), torch.cuda.device_count(), torch.cuda.current_device(), *variables
 
@@ -30,7 +32,7 @@ def test_each_node_has_its_name_its_gpus_and_its_local_ranks():
     ]
 
 
-@pytest.mark.ranks(2, nodes=2)
+@pytest.mark.world_size(2, nodes=2)
 def test_the_marker_takes_nodes():
     assert socket.gethostname() == f"node-{dist.get_rank()}"
 
@@ -51,7 +53,11 @@ def test_a_gpu_chosen_by_global_rank_fails_on_the_second_node():
     with pytest.raises(RuntimeError, match="invalid device ordinal") as caught:
         harness.run(chooses_by_global_rank, nodes=2, backend="emulated")
     (note,) = caught.value.__notes__
-    assert "node-1 (rank 1)" in note and "LOCAL_RANK" in note and marked_places(chooses_by_global_rank)[0] in note
+    assert (
+        "node-1 (rank 1)" in note
+        and "LOCAL_RANK" in note
+        and marked_places(chooses_by_global_rank)[0] in note
+    )
 
 
 def test_a_cache_that_only_rank_0_fills_is_missing_on_the_second_node():
@@ -69,7 +75,9 @@ def test_each_copy_starts_from_the_users_files_lasts_and_harms_nothing():
     assert harness.run(fills_a_cache, "LOCAL_RANK", **local) == ["0", "0", "1", "1"]
 
     def looks():
-        return torch.load("scratch/tokens.pt"), subprocess.check_output("cd scratch; cat notes; ls", shell=True)
+        return torch.load("scratch/tokens.pt"), subprocess.check_output(
+            "cd scratch; cat notes; ls", shell=True
+        )
 
     assert harness.run(looks, **local) == [(node, b"minenotes\ntokens.pt\n") for node in "0011"]
     assert harness.run(lambda: os.system("rm -r scratch"), nodes=2, node_local="scratch") == [0, 0]

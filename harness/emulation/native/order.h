@@ -118,13 +118,14 @@ inline bool query(const Clock& clock) {
 enum class Sync { kStream, kEvent, kDevice, kUntraced };
 
 inline bool block_host(const Clock& clock, Sync kind, bool by_observer, Seconds limit = kForever) {
-  if (Lock lock(state); !has_finished(clock)) {
-    lock.unlock();
-    if (const auto* trace = c10::impl::GPUTrace::get_trace()) {  // as CUDA's waits do
-      if (kind == Sync::kStream) (*trace)->trace_gpu_stream_synchronization(kCUDA, 0);
-      if (kind == Sync::kEvent) (*trace)->trace_gpu_event_synchronization(kCUDA, 0);
-      if (kind == Sync::kDevice) (*trace)->trace_gpu_device_synchronization(kCUDA);
-    }
+  bool blocks = (Lock(state), !has_finished(clock));
+  if (const auto* trace = c10::impl::GPUTrace::get_trace();
+      trace && (blocks || !by_observer)) {  // as on CUDA
+    if (kind == Sync::kStream) (*trace)->trace_gpu_stream_synchronization(kCUDA, 0);
+    if (kind == Sync::kEvent) (*trace)->trace_gpu_event_synchronization(kCUDA, 0);
+    if (kind == Sync::kDevice) (*trace)->trace_gpu_device_synchronization(kCUDA);
+  }
+  if (blocks) {
     if (!wait_until_finished(clock, std::min(limit, Seconds(0.1)))) {
       auto spinning = spinner();
       bool finished = wait_until_finished(clock, limit - Seconds(0.1));

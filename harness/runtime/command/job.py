@@ -85,7 +85,9 @@ class Job:
         try:
             self.outcome.set_result(supervise(self, self.options, "emulated", self._caller))
         except Exception:
-            broken = InternalError(f"The supervisor failed, so this run proves nothing.\n\n{traceback.format_exc()}")
+            broken = InternalError(
+                f"The supervisor failed, so this run proves nothing.\n\n{traceback.format_exc()}"
+            )
             self.outcome.set_result(RunOutcome(self.options.world_size, "emulated", broken=broken))
         self.ended_at = clock.monotonic()
 

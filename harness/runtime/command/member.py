@@ -3,7 +3,6 @@
 A process is first a job by itself. Each default group that it makes then moves it to that group's job.
 """
 
-import atexit
 import contextlib
 import faulthandler
 import functools
@@ -12,9 +11,8 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from harness._torch import c10d
 from harness._torch.patches import distributed as patches
@@ -176,5 +174,3 @@ def _connections(store_port: int | None) -> Iterator[int]:
                     yield number
             finally:
                 found.detach()
-
-

@@ -34,7 +34,9 @@ class Run:
     def log(self, rank, kind, number=0, path="", other="", background=False, after=()):
         serial = len(self.events) + 1
         self.events.append(Event(serial, kind, 100 + rank, background, number, path, other, f"line {serial}"))
-        self.causes[serial] = {*after, self._last.get((rank, background)), self._last.get((rank, False))} - {None}
+        self.causes[serial] = {*after, self._last.get((rank, background)), self._last.get((rank, False))} - {
+            None
+        }
         self._last[rank, background] = serial
         return serial
 
