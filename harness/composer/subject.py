@@ -13,7 +13,8 @@ from typing import Any
 import torch
 
 import harness.composer
-from harness.composer.config.wording import PATCH_CURE
+from harness._torch.training_wrappers import start_scale_at_one
+from harness.composer.config.wording import PATCH_FIX
 from harness.composer.fixes.edits import HOW_TO_INSTALL
 from harness.composer.subjects import composer_is_installed
 from harness.mesh.build import device
@@ -43,7 +44,7 @@ class Composer:
 
     def notes(self) -> list[str]:
         needs_variable = self.settings.fsdp_version == 2 and self.settings.block == "fsdp"
-        return ["FSDP_VERSION=2 was set for Composer. Your job needs it too."] * needs_variable
+        return ["FSDP_VERSION=2 was set for Composer. Your job needs it too."] if needs_variable else []
 
     def missing(self) -> Limit | None:
         further = f"{HOW_TO_INSTALL} Or pass --subject reference."
@@ -62,9 +63,9 @@ class Composer:
             return Limit("Composer's FSDP1 needs CUDA.", TRY_FSDP1.format(world_size))
         return None
 
-    def cure(self) -> tuple[str, str] | None:
-        cure = "composer-patched", PATCH_CURE
-        return cure if self.settings.fsdp_version == 2 and not self.patched else None
+    def fix(self) -> tuple[str, str] | None:
+        fix = "composer-patched", PATCH_FIX
+        return fix if self.settings.fsdp_version == 2 and not self.patched else None
 
     def meshes(self, plan: MeshPlan) -> Meshes:
         """Stops the Trainer once it has its meshes, because FSDP1 can go no further on a CPU."""
@@ -174,7 +175,7 @@ def _relay(microbatches: int) -> Any:
 
         def fit_start(self, state: Any, logger: Any) -> None:
             if state.scaler:  # so that the gradients that are seen after backward are the true ones
-                state.scaler._init_scale = 1.0
+                start_scale_at_one(state.scaler)
 
         def before_train_batch(self, state: Any, logger: Any) -> None:
             self.losses: list[float] = []

@@ -41,6 +41,7 @@ class RunOutcome:
     groupless: list[int] = field(default_factory=list)  # ranks that ended without making a process group
     verdict_follows_xfail: bool = False  # the ranks that failed as expected account for all of it
     hosts: dict[int, str] = field(default_factory=dict)  # by rank, if there are several nodes
+    hint: str = ""  # what may lie behind a failure
     stepped: bool = False  # the audit saw an optimizer step
     stopped: bool = False  # on purpose, by a crash test
     in_step: bool = False  # every rank came to its end, and no call was left open
@@ -86,6 +87,7 @@ class RunOutcome:
         """What happened beside the first cause."""
         lines = [f"Also, {name_ranks(ranks)}: {_summary(trouble)}" for ranks, trouble in self.causes()[1:]]
         lines += self._on_which_nodes()
+        lines += filter(None, [self.hint])
         if self.verdict and not isinstance(self.verdict, Mismatch):
             lines.append(f"Afterwards: {self.verdict}")
         elif caveat := backends.named(self.backend).caveat:

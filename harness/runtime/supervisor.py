@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from harness._util import clock, timing
-from harness._util.errors import Finding, InternalError, Mismatch, RunError, RunTimeout
+from harness._util.errors import Deadlock, Finding, InternalError, Mismatch, RunError, RunTimeout
 from harness._util.wording import rank_table
 from harness.hangs import report
 from harness.hangs.judge.ledger import differences
@@ -24,7 +24,8 @@ from harness.runtime.nodes import host_name
 from harness.runtime.options import Options
 from harness.runtime.outcome import RunOutcome
 from harness.training.follower import Follower
-from harness.training.snapshot import LeftOut, Snapshot, Wrote
+from harness.training.snapshot import LeftOut, Snapshot, Unused, Wrapped, Wrote
+from harness.training.unused import DdpHints
 
 _log = logging.getLogger(__name__)
 
@@ -75,6 +76,7 @@ class _Supervisor:
                 rank: host_name(rank * options.nodes // self._size) for rank in range(self._size)
             }
         self._steps = Follower(self._size, backend, options.audit, options.audit_skip, options.recording)
+        self._ddp = DdpHints()
         self._over: set[int] = set()  # done or dead
         self._far_enough: set[int] = set()  # for a crash test
         self._flight_records: dict[int, dict[str, Any]] = {}
@@ -129,6 +131,9 @@ class _Supervisor:
             others = {rank: call for rank, call in meeting.items() if rank not in outcome.xfailed()}
             outcome.verdict_follows_xfail = not any(differences(call, others) for call in others.values())
             outcome.verdict_time = sorted(call.time for call in meeting.values())[1]
+        outcome.hint = self._ddp.text()
+        if outcome.hint and isinstance(outcome.verdict, Deadlock | Mismatch | RunTimeout):
+            outcome.verdict.args, outcome.hint = (f"{outcome.verdict}\n\n{outcome.hint}",), ""
         outcome.in_step = len(self._over) == self._size and not self._ledger.open
         for rank in set() if outcome.in_step else set(self._ranks.lost()) - outcome.own_failures():
             outcome.failures[rank] = Died(clock.now(), "went silent: its process or node is lost", [])
@@ -187,6 +192,8 @@ class _Supervisor:
                 case Stepped() if self._caller.tracing and (enough := self._caller.tracing.stop_after):
                     self._far_enough |= {rank} if message.steps >= enough else set()
                     self._outcome.stopped = len(self._far_enough) == self._size
+                case Wrapped() | Unused():
+                    self._ddp.add(rank, message)
                 case Unhandled():
                     self._outcome.unhandled.append(message)
                 case Failed():

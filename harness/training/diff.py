@@ -1,13 +1,13 @@
 """Compares two records, step by step."""
 
 import os
-from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
-from harness.training.record.differences import Difference, Lane
+from harness._util.wording import counted
+from harness.training.record.differences import Comparer, Difference, weights_apart
 from harness.training.record.reading import Record
-from harness.training.record.rounding import TOO_LOOSE
 
 Folder = str | os.PathLike[str]
 
@@ -25,7 +25,7 @@ def assert_same_training(first: Folder, second: Folder, from_step: int = 1) -> N
     """Raise AssertionError at the first step and thing in which two recorded runs differ beyond rounding.
 
     The first step of `second` is step `from_step` of `first`. It raises ValueError if a record is not
-    whole, if the two have no step in common, or if not all of their common steps can be compared.
+    whole, if one run ended before the other, or if not all of their common steps can be compared.
     """
     __tracebackhide__ = True
     comparison = compare(first, second, from_step)
@@ -38,57 +38,102 @@ def assert_same_training(first: Folder, second: Folder, from_step: int = 1) -> N
 def compare(first: Folder, second: Folder, from_step: int) -> Comparison:
     if type(from_step) is not int or from_step < 1:
         raise ValueError(f"from_step must be a whole number of at least 1, not {from_step!r}")
-    a, b, shift = Record(first), Record(second), from_step - 1
-    if (last := min(a.steps, b.steps + shift)) < from_step:
+    a, b = Record(first), Record(second)
+    if a.steps < from_step or not b.steps:
+        start = f", of which the first would be step {from_step}" if from_step > 1 else ""
         raise ValueError(
-            f"The records have no step in common: {a.name} has {a.steps}, and {b.name} has {b.steps}"
-            f"{f', of which the first would be step {from_step}' * bool(shift)}."
+            f"The records have no step in common: {a.name} has {a.steps}, and {b.name} has {b.steps}{start}."
         )
-    caveats = [f"{each.name} was recorded on emulated GPUs." for each in (a, b) if each.backend == "emulated"]
-    lanes: dict[int, Lane] = defaultdict(lambda: Lane(resumed=bool(shift)))
-    for step in range(from_step, last + 1):
-        if difference := _difference(a, b, step, shift, lanes):
-            what, _, fact, cause = difference
-            own = f" (its step {step - shift})" * bool(shift)
-            headline = f"{b.name} differs from {a.name}{own}: at step {step} {what}."
-            report = "\n".join([headline, "", f"  {fact[0].upper()}{fact[1:]}", "", cause, *caveats])
-            return Comparison("different", from_step, step - 1, report, difference)
-        if step > from_step and any(lane.allowance.share > TOO_LOOSE for lane in lanes.values()):
+    found = _compare_common_steps(a, b, from_step)
+    lines = [found.report]
+    if found.status in ("identical", "same"):
+        ends, last = ((a, a.steps), (b, b.steps + from_step - 1)), found.last_step
+        if all(each.limit or end > last for each, end in ends):
+            cut = next(each for each, end in ends if end == last)
+            return _incomplete(a, b, from_step, last, f"{cut.name} stops there, at its limit of {cut.limit}.")
+        for (longer, end), (shorter, _) in ends, ends[::-1]:
+            if end > last and shorter.is_whole_run:
+                why = f"{shorter.name} ended there, but {longer.name} goes on to step {end}."
+                return _incomplete(a, b, from_step, last, why)
+            if end > last:
+                lines.append(f"{longer.name} goes on to step {end}, which is not compared.")
+                if shorter.is_whole_run is None:
+                    lines.append(
+                        f"A record of version 1 does not say whether {shorter.name} ended on purpose."
+                    )
+    lines += [f"{each.name} was recorded on emulated GPUs." for each in (a, b) if each.backend == "emulated"]
+    return replace(found, report="\n".join(lines))
+
+
+def compare_restart(straight: Path, restarted: Path) -> tuple[int | None, str | None]:
+    """The step of `straight` at which `restarted` began, and how it differs from there on, if it does.
+
+    The restart may have been killed in mid-step. If it took no step, both are None.
+    """
+    a, b = Record(straight, "the straight run"), Record(restarted, "the restart")
+    b.keep_finished_steps()
+    if not b.steps:
+        return None, None
+    gaps = weights_apart(a, b)
+    nearest = min(gaps.values(), default=0)
+    starts = [step for step, gap in gaps.items() if gap <= nearest] or [1]
+    # Several steps begin with the same weights if the learning rate is 0.
+    found = max(
+        (_compare_common_steps(a, b, start) for start in starts),
+        key=lambda each: (each.status != "different", each.last_step - each.first_step),
+    )
+    if found.difference:
+        what, _, fact, cause = found.difference
+        return found.first_step, f"at step {found.last_step + 1} {what}. {_sentence(fact)} {cause}"
+    if found.status == "incomplete":
+        return (
+            found.first_step,
+            f"after step {found.last_step} it cannot be compared: {found.report.splitlines()[1]}",
+        )
+    if (extra := found.first_step - 1 + b.steps - a.steps) > 0 and a.is_whole_run:
+        return (
+            found.first_step,
+            f"it takes {counted(extra, 'step')} after step {a.steps}, at which the job ends.",
+        )
+    return found.first_step, None
+
+
+def _compare_common_steps(a: Record, b: Record, first: int) -> Comparison:
+    comparer, shift = Comparer(resumed=first > 1), first - 1
+    last = min(a.steps, b.steps + shift)
+    for step in range(first, last + 1):
+        ours, theirs = a.updates(step), b.updates(step - shift)
+        if len(ours) != len(theirs):
+            ours, theirs = a.updates(step, as_one=True), b.updates(step - shift, as_one=True)
+        for pair in zip(ours, theirs, strict=True):
+            if difference := next(comparer.differences(*pair), None):
+                own = f" (its step {step - shift})" if shift else ""
+                headline = f"{b.name} differs from {a.name}{own}: at step {step} {difference.what}."
+                report = f"{headline}\n\n  {_sentence(difference.fact)}\n\n{difference.cause}"
+                return Comparison("different", first, step - 1, report, difference)
+        if comparer.not_finite:
+            why = f"At step {step} both runs make NaN of {comparer.not_finite}, so a fault could not show."
+            return _incomplete(a, b, first, step - 1, why)
+        if step > first and comparer.allowance.is_too_loose:
             why = "By then rounding has carried the runs so far apart that a fault could not show."
-            return _incomplete(a, b, from_step, step - 1, [why, *caveats])
-    ends = (a, a.steps), (b, b.steps + shift)
-    if all(record.limit or end > last for record, end in ends):
-        why = next(
-            f"{each.name} stops there, at its limit of {each.limit}." for each, end in ends if end == last
-        )
-        return _incomplete(a, b, from_step, last, [why, *caveats])
-    exact = all(lane.identical for lane in lanes.values())
-    lines = [f"{_agreement(a, b, from_step, last)}, {'bit for bit' if exact else 'within rounding'}."]
-    lines += [
-        f"{each.name} goes on to step {end}, which is not compared." for each, end in ends if end > last
-    ]
-    return Comparison("identical" if exact else "same", from_step, last, "\n".join(lines + caveats))
+            return _incomplete(a, b, first, step - 1, why)
+    how = "bit for bit" if comparer.identical else "within rounding"
+    report = f"{_agreement(a, b, first, last)}, {how}."
+    return Comparison("identical" if comparer.identical else "same", first, last, report)
 
 
-def _difference(a: Record, b: Record, step: int, shift: int, lanes: dict[int, Lane]) -> Difference | None:
-    ours, theirs = a.optimizers(step), b.optimizers(step - shift)
-    if len(ours) != len(theirs):
-        fact = f"{len(ours)} step in {a.name}, and {len(theirs)} in {b.name}."
-        cause = "One run skips a step, or has another optimizer."
-        return Difference("the number of optimizers differs", None, f"Of them, {fact}", cause)
-    for one, other in zip(ours, theirs, strict=True):
-        if found := next(lanes[one].differences(a.update(step, one), b.update(step - shift, other)), None):
-            return found
-    return None
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]
 
 
 def _agreement(a: Record, b: Record, first: int, last: int) -> str:
-    return f"{b.name} trains as {a.name} does in " + (
-        f"steps {first} to {last}" if last > first else f"step {last}"
-    )
+    steps = f"steps {first} to {last}" if last > first else f"step {last}"
+    return f"{b.name} trains as {a.name} does in {steps}"
 
 
-def _incomplete(a: Record, b: Record, first: int, last: int, why: list[str]) -> Comparison:
-    headline = f"No full answer: {_agreement(a, b, first, last)}, but later steps cannot be compared."
-    advice = f"To compare only these, record with record_steps={last} or --record-steps."
-    return Comparison("incomplete", first, last, "\n".join([headline, *why, advice]))
+def _incomplete(a: Record, b: Record, first: int, last: int, why: str) -> Comparison:
+    lines = [f"No full answer: {b.name} cannot be compared with {a.name}.", why]
+    if last >= first:
+        lines[0] = f"No full answer: {_agreement(a, b, first, last)}, but later steps cannot be compared."
+        lines.append(f"To compare only these, record with record_steps={last} or --record-steps.")
+    return Comparison("incomplete", first, last, "\n".join(lines))

@@ -1,7 +1,6 @@
 """How far apart two tensors are. Records and the `assert_` checks both judge by these."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,9 +26,20 @@ def length(values: Array) -> float:
     return float(np.sqrt(np.square(np.abs(values), dtype=np.float64).sum()))
 
 
-def ratio_of(found: Array, expected: Array) -> float:
-    """The multiple of `expected` that is nearest to `found`."""
-    return float((found.astype(np.float64) * expected).sum() / np.square(expected, dtype=np.float64).sum())
+class Fit(NamedTuple):
+    ratio: float
+    left: float  # the share of the found values that it leaves unexplained
+
+
+def fit(found: Array, expected: Array) -> Fit | None:
+    """The multiple of `expected` that is nearest to `found`, if both are finite and more than zeros."""
+    if found.dtype.kind != "f" or not all(
+        each.any() and np.isfinite(each).all() for each in (found, expected)
+    ):
+        return None
+    due = expected.astype(np.float64)
+    ratio = float((found * due).sum() / np.square(due).sum())
+    return Fit(ratio, length(found - ratio * due) / length(found))
 
 
 def times_as_large(ratio: float, slack: float) -> str:
@@ -40,13 +50,3 @@ def times_as_large(ratio: float, slack: float) -> str:
         if abs(ratio * whole - 1) <= slack:
             return f"{_FRACTIONS.get(whole, f'1/{whole}')} as large"
     return f"{ratio:.5g} times as large"
-
-
-def unequal_values(found: Mapping[str, Any], expected: Mapping[str, Any]) -> Iterator[str]:
-    """The names in `expected` that have another value in `found`, such as an optimizer's settings."""
-    return (name for name, value in expected.items() if comparable(found.get(name)) != comparable(value))
-
-
-def comparable(value: object) -> str:
-    """1 is 1.0, and a NaN is itself."""
-    return repr(float(value) if type(value) is int and abs(value) < 2**53 else value)

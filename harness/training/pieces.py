@@ -6,20 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.training.keys import Key
+
 Array = NDArray[Any]
 Box = tuple[tuple[int, int], ...]
-Settings = list[dict[str, Any]]  # of each of an optimizer's groups
-
-WEIGHT, GRADIENT, UPDATED, STATE = "weight", "gradient", "updated weight", "optimizer state "
-
-
-class Key(NamedTuple):
-    kind: str
-    """One of the above, where a state's ends in its entry's name; or `buffer` or `clipped gradient`."""
-    name: str
-
-    def __str__(self) -> str:
-        return f"the {self.kind} {'' if self.kind in (WEIGHT, UPDATED, 'buffer') else 'of '}{self.name}"
 
 
 class Piece(NamedTuple):
@@ -71,7 +61,3 @@ def join(pieces: Sequence[Piece]) -> Array:
 def assemble(by_rank: Sequence[Pieces]) -> dict[Key, Array]:
     keys = dict.fromkeys(key for pieces in by_rank for key in pieces)
     return {key: join([pieces[key] for pieces in by_rank if key in pieces]) for key in keys}
-
-
-def name_setting(name: str) -> str:
-    return "the learning rate" if name == "lr" else f"the optimizer's {name}"

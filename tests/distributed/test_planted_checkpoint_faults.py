@@ -102,7 +102,7 @@ def generators(model):
     return (torch.cuda if model.offset.is_cuda else torch).get_rng_state()
 
 
-def set_generators(model, state):
+def set_rng_states(model, state):
     (torch.cuda if model.offset.is_cuda else torch).set_rng_state(state)
 
 
@@ -144,7 +144,7 @@ CHECKPOINT_FAULTS = {
         "the random generator was not restored on ranks 0, 1",
     ),
     "one rank's random state for all": (
-        {"model": lambda: Net(nn.Dropout()), **also(generators, set_generators, owner=int)},
+        {"model": lambda: Net(nn.Dropout()), **also(generators, set_rng_states, owner=int)},
         "the random generator was not restored on rank 1: .* It came back as rank 0's",
     ),
     "one rank's statistics for all": (
@@ -237,7 +237,7 @@ SOUND = {
         "microbatches": 2,
         "max_grad_norm": 0.1,
     },
-    "each rank's random state": {"model": lambda: Net(nn.Dropout()), **also(generators, set_generators)},
+    "each rank's random state": {"model": lambda: Net(nn.Dropout()), **also(generators, set_rng_states)},
     "each rank's statistics": {
         "model": lambda: Net(nn.BatchNorm1d(5)),
         **also(statistics, lambda model, saved: model.middle.load_state_dict(saved, strict=False)),

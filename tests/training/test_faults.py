@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from expecttest import assert_expected_inline
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy, fully_shard
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import harness
 from harness.training.rules import RULES
@@ -82,6 +82,7 @@ def last_step_skipped_on_one_rank():
         backward(model, rows)
         if step < 8 or dist.get_rank():
             optimizer.step()
+        optimizer.zero_grad()
 
 
 def optimizer_made_before_sharding():
@@ -117,7 +118,50 @@ def tensor_parallel_ranks_split_the_rows():
     train(tensor_parallel(cold_mesh(tensor=2)))
 
 
+def never_cleared():
+    optimizer = adam(model := ddp())
+    for rows in loader():
+        backward(model, rows)
+        optimizer.step()
+
+
+def cleared_before_the_step():
+    optimizer = adam(model := ddp())
+    train(model, optimizer, before_step=lambda _: optimizer.zero_grad())
+
+
+def a_sample_that_is_nan():
+    train(ddp(), batches=[rows * (torch.nan if step == 3 else 1) for step, rows in enumerate(loader(), 1)])
+
+
+def a_stream_that_workers_do_not_split():
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(ROWS[dist.get_rank() :: 2])
+
+    train(ddp(), batches=DataLoader(Stream(), batch_size=4, num_workers=2))
+
+
+def a_generator_that_workers_inherit():
+    class Noisy(Dataset):
+        def __init__(self):
+            self.rows, self.rng = ROWS[dist.get_rank() :: 2], torch.Generator()
+
+        def __len__(self):
+            return len(self.rows)
+
+        def __getitem__(self, index):
+            return self.rows[index] + torch.randn(4, generator=self.rng)
+
+    train(ddp(), batches=DataLoader(Noisy(), batch_size=4, num_workers=2))
+
+
 FAULTS = {
+    never_cleared: ("cleared-gradients", "at step 2, backward added to the gradient of 0.weight"),
+    cleared_before_the_step: ("changing-weights", "zero_grad() between backward() and step()"),
+    a_sample_that_is_nan: ("finite-weights", "at step 3, the weight 0.weight is not finite"),
+    a_stream_that_workers_do_not_split: ("worker-split", "get_worker_info"),
+    a_generator_that_workers_inherit: ("worker-rng", "the same random numbers from dataset.rng"),
     never_synced: ("reduced-gradients", "at step 1, replicas of the gradient of 0.weight differ"),
     around_the_wrapper: ("reduced-gradients", "goes around the DDP wrapper"),
     one_gradient_left_out: ("reduced-gradients", "the gradient of 2.bias"),
@@ -131,7 +175,7 @@ FAULTS = {
     last_step_skipped_on_one_rank: ("equal-steps", "rank 0: 7\n  rank 1: 8"),
     optimizer_made_before_sharding: ("live-parameters", "stale parameters"),
     a_layer_left_out_of_the_optimizer: ("trained-parameters", "2.weight gets a gradient"),
-    no_sampler: ("different-rows", "at step 1, data-parallel ranks read the same rows"),
+    no_sampler: ("different-rows", "at step 1, data-parallel ranks read the same samples"),
     each_rank_shuffles_everything: ("different-rows", "within one epoch"),
     a_seed_for_each_sampler: ("sampler-split", "seed=1"),
     no_set_epoch: ("sampler-reshuffle", "at step 9, a new epoch has the same order"),

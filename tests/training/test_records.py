@@ -153,7 +153,7 @@ def rewrite(old, new):
         (lambda file: file.write_bytes(file.read_bytes()[:99]), "has 99 bytes"),
         (flip_a_bit, "does not match its checksum"),
         (lambda file: file.with_name("record.json").write_text("{"), "cannot be read"),
-        (rewrite('"version": 1', '"version": 2'), "format version 2"),
+        (rewrite('"version": 2', '"version": 3'), "format version 3"),
         (rewrite("step-0006", "../step-0006"), "record.json does not match"),
     ],
 )

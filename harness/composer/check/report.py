@@ -1,7 +1,7 @@
 """The verdicts of a check, as text and as JSON."""
 
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from harness.mesh.plan import MeshPlan
@@ -16,7 +16,7 @@ class Stage:
     verdict: Verdict
     detail: str
     """What held, the cause of the failure, or why it could not be tried."""
-    cure: str = ""
+    fix: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,10 @@ class Report:
             "backend": self.backend,
             "verdict": {0: "passed", 1: "failed", 3: "incomplete"}[self.exit_status],
             "ran_on": {"names": self.ran_on.names, "shape": self.ran_on.shape, "ranks": self.ran_on.ranks},
-            "stages": [asdict(stage) for stage in self.stages],
+            "stages": [
+                {"name": each.name, "verdict": each.verdict, "detail": each.detail, "cure": each.fix}
+                for each in self.stages
+            ],
             "notes": self.notes,
         }
 
@@ -47,11 +50,11 @@ class Report:
         for stage in self.stages:
             verdict = "FAILED" if stage.verdict == "failed" else stage.verdict
             rows.append(_hanging(f"{stage.name:<13}{verdict:<11}", stage.detail))
-            if stage.cure:
-                label = "Cure" if stage.verdict == "failed" else "To go further"
-                rows.append(_hanging(" " * 24, f"{label}: {stage.cure}"))
+            if stage.fix:
+                label = "Fix" if stage.verdict == "failed" else "To go further"
+                rows.append(_hanging(" " * 24, f"{label}: {stage.fix}"))
         notes = [_hanging("  - ", note) for note in self.notes]
-        where = self.subject + " (emulated GPUs)" * (self.backend == "emulated")
+        where = f"{self.subject} (emulated GPUs)" if self.backend == "emulated" else self.subject
         ending = {
             0: f"Every stage passed on {where}.",
             1: f"This config fails on {where}.",

@@ -59,7 +59,7 @@ def _choose_backend(requested: str, config: Config, world_size: int) -> tuple[st
             chosen = choice.place("emulated", world_size).backend
         except BackendUnavailable as error:
             return chosen, [f"This config needs CUDA, but {error}"]
-    return chosen, ["It ran on emulated GPUs, under the race detector."] * (chosen == "emulated")
+    return chosen, ["It ran on emulated GPUs, under the race detector."] if chosen == "emulated" else []
 
 
 def _run_stages(
@@ -78,7 +78,7 @@ def _run_stages(
             with progress(stage):
                 result = _attempt(stage, subject, job, timeout)
                 stages.append(
-                    _with_cure(result, subject, job, timeout) if result.verdict == "failed" else result
+                    _with_fix(result, subject, job, timeout) if result.verdict == "failed" else result
                 )
     if config.trainer.global_batch is not None:
         stages.append(_batch_size(config))
@@ -152,16 +152,16 @@ def _judged(stage: str, work: Callable[[], str]) -> Stage:
         return Stage(stage, "failed", f"{type(error).__name__}: {error}")
 
 
-def _with_cure(failure: Stage, subject: NamedSubject, job: ScaledJob, timeout: float) -> Stage:
+def _with_fix(failure: Stage, subject: NamedSubject, job: ScaledJob, timeout: float) -> Stage:
     """Recommend another subject only after seeing it work."""
-    cure = "Change the setting that this names. `mesh-harness plan` lists the ones that Composer misreads."
-    if offer := subject.cure():
+    fix = "Change the setting that this names. `mesh-harness plan` lists the ones that Composer misreads."
+    if offer := subject.fix():
         other, how = offer
         if _attempt(failure.name, make_subject(other, job.settings), job, timeout).verdict == "passed":
-            cure = f"{how} With it, this stage passes. Try every stage with --subject {other}."
+            fix = f"{how} With it, this stage passes. Try every stage with --subject {other}."
     elif failure.name == "warm groups":
-        cure = "Call harness.warm_up(trainer.state.device_mesh) before trainer.fit()."
-    return replace(failure, cure=cure)
+        fix = "Call harness.warm_up(trainer.state.device_mesh) before trainer.fit()."
+    return replace(failure, fix=fix)
 
 
 def _full_size(config: Config, subject: Subject | None, timeout: float) -> Stage:

@@ -7,7 +7,7 @@ from typing import Any
 from harness._util.wording import brief, listed
 from harness.composer.config.keys import FSDP1_KEYS, FSDP2_KEYS, FSDP_KEYS, MESH_KEYS
 from harness.composer.config.model import Config
-from harness.composer.config.wording import PATCH_CURE
+from harness.composer.config.wording import PATCH_FIX
 from harness.mesh.plan import DEGREE_KEY, REPLICATE, SHARD, TENSOR
 
 _HYBRID_FALLBACK = {"HYBRID_SHARD": "FULL_SHARD", "_HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
@@ -48,13 +48,13 @@ def _block_warnings(config: Config) -> Iterator[str]:
 def _fsdp2_warnings(config: Config) -> Iterator[str]:
     plan, tensor = config.plan, _tensor_degree(config)
     if (config.tp or {}).get(DEGREE_KEY[TENSOR]) == -1:
-        yield f"Under FSDP2, Composer takes the shard degree as -1, so it refuses a second -1. {PATCH_CURE}"
+        yield f"Under FSDP2, Composer takes the shard degree as -1, so it refuses a second -1. {PATCH_FIX}"
     elif plan.order or plan.names != ((SHARD,) if tensor == 1 else (SHARD, TENSOR)):
         keys = sorted(key for key in MESH_KEYS if config.fsdp.get(key) is not None)
         built = f"a flat mesh of {plan.world_size}"
         if tensor != 1:
             built = f"shard {plan.world_size // tensor} x tensor {tensor}, with the ranks in order"
-        yield f"Under FSDP2, Composer ignores {listed(keys)} and builds {built}. {PATCH_CURE}"
+        yield f"Under FSDP2, Composer ignores {listed(keys)} and builds {built}. {PATCH_FIX}"
     if _strategy(config) in _HYBRID_FALLBACK and plan.degree(REPLICATE) is None:
         yield f"{_strategy(config)} has no {DEGREE_KEY[REPLICATE]} to go with it, so this is full sharding."
     if ignored := sorted(FSDP_KEYS & config.fsdp.keys() - FSDP2_KEYS - MESH_KEYS):
@@ -62,7 +62,7 @@ def _fsdp2_warnings(config: Config) -> Iterator[str]:
     if tensor != 1:
         yield (
             "Under FSDP2, TP fails in Composer: its optimizer keeps the parameters from before TP. "
-            f"{PATCH_CURE}"
+            f"{PATCH_FIX}"
         )
 
 

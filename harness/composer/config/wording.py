@@ -5,7 +5,7 @@ from harness._util.wording import brief
 KeyPath = tuple[str, ...]
 
 
-PATCH_CURE = (
+PATCH_FIX = (
     "Launch with `composer -m harness.composer train.py CONFIG`, "
     "or call harness.composer.patch() before making the Trainer."
 )

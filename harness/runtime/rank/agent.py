@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from harness._torch import c10d
+from harness._torch import c10d, training_ddp
 from harness._torch.knock_on import is_knock_on
 from harness._torch.patches.distributed import fix_pipeline_greeting, wrap_init_process_group
 from harness._util import clock, timing
@@ -34,6 +34,7 @@ from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, St
 from harness.runtime.options import Options
 from harness.runtime.rank import exiting
 from harness.training.rank.observer import Observer
+from harness.training.snapshot import Unused, Wrapped
 
 current: "Agent | None" = None
 
@@ -84,6 +85,7 @@ class Agent:
         if gate:
             fix_old_gloo()
             fix_pipeline_greeting()
+            training_ddp.listen(lambda *told: send(Wrapped(*told)), lambda *told: send(Unused(*told)))
         for interceptor in filter(None, self._interceptors):
             tap.add(interceptor)
         if self._observer:
@@ -108,6 +110,7 @@ class Agent:
 
     def withdraw(self) -> None:
         threading.excepthook, sys.unraisablehook = self._hooks
+        training_ddp.listen(None, None)
         if self._observer:
             self._observer.stop()
         for interceptor in filter(None, self._interceptors):

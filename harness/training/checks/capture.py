@@ -6,13 +6,14 @@ from typing import Any
 import torch
 
 from harness._util import frames
-from harness.training.checks.captured import BUFFER, CLIPPED, Captured, CapturedStep, State
-from harness.training.pieces import Key, Pieces
+from harness.training.checks.captured import Captured, CapturedStep, State
+from harness.training.keys import BUFFER, CLIPPED, Key
+from harness.training.pieces import Pieces
 from harness.training.rank import tensors
-from harness.training.rank.layout import layout_of, plain_name
-from harness.training.rank.models import held_by
-from harness.training.rank.randomness import generator_states
+from harness.training.rank.parts import contents_of, plain_name
+from harness.training.rank.randomness import rng_states
 from harness.training.rank.shards import digest, shard_of
+from harness.training.rank.tensors import held_by
 from harness.training.subjects.protocol import Run
 
 frames.mark(__file__, frames.Role.OBSERVER)
@@ -26,7 +27,7 @@ def pieces_of(shards: tensors.Shards) -> Pieces:
 
 def model_pieces(model: torch.nn.Module) -> Pieces:
     """Its weights and buffers, less whatever is on meta."""
-    layout = layout_of(model)
+    layout = contents_of(model)
     buffers = {Key(BUFFER, name): shard_of(each) for name, each in layout.buffers.items() if not each.is_meta}
     return pieces_of(tensors.weights(layout.parts) | buffers)
 
@@ -39,15 +40,14 @@ class Capture:
         self.captured = Captured(built, self._state(), self._held_elsewhere())
 
     def _state(self) -> State:
-        run, parts = self.run, layout_of(self._model).parts
+        run, parts = self.run, contents_of(self._model).parts
         pieces = model_pieces(self._model) | pieces_of(tensors.optimizer_state(parts, run.optimizer))
-        return State(pieces, dict(self._values()), run.steps_done, generator_states())
+        return State(pieces, dict(self._values()), run.steps_done, rng_states())
 
     def _values(self) -> Iterator[tuple[str, Any]]:
         for index, group in enumerate(tensors.settings(self.run.optimizer)):
-            yield from (
-                (f"the optimizer's {key}{f' in group {index}' * bool(index)}", group[key]) for key in group
-            )
+            where = f" in group {index}" if index else ""
+            yield from ((f"the optimizer's {key}{where}", value) for key, value in group.items())
         if self.run.scheduler:
             yield from _leaves("the scheduler's state", self.run.scheduler.state_dict())
         for name, module in self._model.named_modules():
@@ -57,19 +57,19 @@ class Capture:
                 )
 
     def _held_elsewhere(self) -> set[str]:
-        optimizer, parts = self.run.optimizer, layout_of(self._model).parts
+        optimizer, parts = self.run.optimizer, contents_of(self._model).parts
         spread = set(map(id, held_by(optimizer))) - set(map(id, held_by(tensors.state_keeper(optimizer))))
         return {part.name for part in parts if id(part.holder) in spread or part.is_hollow}
 
     def after_backward(self, loss: float) -> None:
-        gradients = tensors.gradients(layout_of(self._model).parts)
+        gradients = tensors.gradients(contents_of(self._model).parts)
         self.captured.steps.append(CapturedStep(loss, pieces_of(gradients)))
 
     def before_update(self, norm: float | None) -> None:
         self.captured.steps[-1].norm = norm
         if self._clips:
             self.captured.steps[-1].clipped = pieces_of(
-                tensors.gradients(layout_of(self._model).parts, CLIPPED)
+                tensors.gradients(contents_of(self._model).parts, CLIPPED)
             )
 
     def after_update(self) -> None:

@@ -6,8 +6,6 @@ from typing import Any
 
 from harness.training.pieces import Pieces, join
 
-BUFFER, CLIPPED = "buffer", "clipped gradient"
-
 
 @dataclass
 class State:

@@ -18,7 +18,7 @@ from harness.training.checks.drive import DrivenRun, launch, refuse_misfit
 from harness.training.checks.judge import Judge
 from harness.training.checks.states import generator_problems, state_problems
 from harness.training.checks.training import in_one_process
-from harness.training.pieces import WEIGHT
+from harness.training.keys import WEIGHT
 from harness.training.subjects.protocol import Checkpoint, Subject, Workload
 
 

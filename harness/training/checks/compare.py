@@ -8,8 +8,9 @@ import numpy as np
 from harness._util.wording import name_ranks
 from harness.mesh.plan import REPLICATE, SHARD, TENSOR, MeshPlan
 from harness.training.checks.one_process import Expected
-from harness.training.measure import distance, ratio_of, size_of
-from harness.training.pieces import Array, Box, Key, Piece, Pieces, assemble
+from harness.training.keys import Key
+from harness.training.measure import distance, fit, size_of
+from harness.training.pieces import Array, Box, Piece, Pieces, assemble
 
 
 def largest(gaps: Array) -> float:
@@ -115,9 +116,9 @@ def plain_factor(found: Array, expected: Expected, factors: Mapping[str, float])
 
     if fits(1):  # the replica that `found` was taken from is right
         return ""
-    if not found.any():
-        return " It is all zeros."
-    ratio = ratio_of(found, values)
+    if (nearest_multiple := fit(found, values)) is None:
+        return "" if found.any() else " It is all zeros."
+    ratio = nearest_multiple.ratio
     nearest = min(factors.values(), key=lambda factor: abs(factor - ratio))
     if nearest and fits(nearest):
         names = " and ".join(name for name, factor in factors.items() if math.isclose(factor, nearest))

@@ -17,7 +17,7 @@ from harness.training.checks import structure
 from harness.training.checks.capture import Capture, model_pieces
 from harness.training.checks.captured import Captured
 from harness.training.checks.unset import marking_new_memory, unset_problems
-from harness.training.rank.layout import unwrapped
+from harness.training.rank.parts import unwrapped
 from harness.training.subjects.loop import data_parallel_size, map_tensors, part_of
 from harness.training.subjects.protocol import Checkpoint, Subject, Workload
 

@@ -7,7 +7,7 @@ from unittest import mock
 
 from torch.nn import functional
 
-_DROPOUTS = "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"
+from harness._torch.patches.training import ATTENTION, DROPOUTS
 
 
 @contextmanager
@@ -20,7 +20,7 @@ def without_dropout() -> Iterator[None]:
         return attend(*args, **kwargs | {"dropout_p": 0.0})
 
     with ExitStack() as patches:
-        for name in _DROPOUTS:
-            patches.enter_context(mock.patch.object(functional, name, lambda input, *_, **__: input))
-        patches.enter_context(mock.patch.object(functional, "scaled_dot_product_attention", attention))
+        for dropout in DROPOUTS:
+            patches.enter_context(mock.patch.object(*dropout.locate(), lambda input, *_, **__: input))
+        patches.enter_context(mock.patch.object(*ATTENTION.locate(), attention))
         yield

@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.mesh.build import device
 from harness.mesh.plan import TENSOR, MeshPlan
-from harness.training.checks.captured import BUFFER, Captured, CapturedStep, State
+from harness.training.checks.captured import Captured, CapturedStep, State
 from harness.training.checks.compare import (
     differences,
     exactly,
@@ -20,7 +20,8 @@ from harness.training.checks.compare import (
 from harness.training.checks.drive import data_index
 from harness.training.checks.dropout import without_dropout
 from harness.training.checks.one_process import LOSS, Expected, OneProcess
-from harness.training.pieces import GRADIENT, Array, Key, Pieces, assemble
+from harness.training.keys import BUFFER, GRADIENT, Key
+from harness.training.pieces import Array, Pieces, assemble
 from harness.training.subjects.loop import data_parallel_size
 from harness.training.subjects.protocol import Workload
 
@@ -108,11 +109,13 @@ class Judge:
 
         def blame_the_model() -> str:
             """Tell a fault of the sharding from a model that depends on how its batch is split."""
-            if draws:
+            if draws and self.dropout:
                 return (
                     "\nOne process drew the same random numbers as the ranks. Look for activation "
                     "checkpointing that does not keep the generator's state."
-                ) * self.dropout
+                )
+            if draws:
+                return ""
             split = one.backward(state, batch, data_parallel_size(plan) * workload.microbatches)
             alike = {key: Expected(split[key], value.tolerance) for key, value in due.items() if key in split}
             if any(differences(gradients, alike, _ONE)):

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
+from harness._torch.training_wrappers import tree_map_only
 from harness.mesh.build import device
-from harness.training.checks.captured import BUFFER, CLIPPED, State
+from harness.training.checks.captured import State
 from harness.training.checks.drive import build, on_device
+from harness.training.keys import BUFFER, CLIPPED, GRADIENT, STATE, WEIGHT, Key
 from harness.training.measure import distance, size_of
-from harness.training.pieces import GRADIENT, STATE, WEIGHT, Array, Key, join
+from harness.training.pieces import Array, join
 from harness.training.rank import tensors
-from harness.training.rank.layout import layout_of
-from harness.training.rank.randomness import generator_states, set_generators
+from harness.training.rank.parts import contents_of
+from harness.training.rank.randomness import rng_states, set_rng_states
 from harness.training.rank.shards import as_array
 from harness.training.subjects.loop import part_of
 from harness.training.subjects.protocol import Workload
@@ -52,7 +53,7 @@ class OneProcess:
         _materialise(self._model)
         self._optimizer = workload.optimizer(self._model)
         self._scheduler = workload.scheduler and workload.scheduler(self._optimizer)
-        self._parts = layout_of(self._model).parts
+        self._parts = contents_of(self._model).parts
         self._parameters = {part.name: part.holder for part in self._parts}
 
     def resume(self, state: Mapping[Key, Array], steps_done: int) -> None:
@@ -67,9 +68,9 @@ class OneProcess:
 
     def draws(self, state: Mapping[Key, Array], batch: Any) -> bool:
         """Whether a step takes random numbers."""
-        before = generator_states()
+        before = rng_states()
         self.backward(state, batch)
-        return generator_states() != before
+        return rng_states() != before
 
     def backward(self, state: Mapping[Key, Array], batch: Any, parts: int = 1) -> dict[Key, Array]:
         """The loss, the gradients and the buffers after one batch, taken in `parts` equal slices."""
@@ -144,7 +145,7 @@ class OneProcess:
             if ranks and not index % self._workload.microbatches:
                 rank = ranks[index // self._workload.microbatches]
                 self._load({key: join([piece]) for key, piece in rank.tensors.items() if key.kind == BUFFER})
-                set_generators(rank.generators)
+                set_rng_states(rank.generators)
             loss = self._workload.loss(self._model, on_device(part_of(batch, index, parts)))
             (loss / parts).backward()
             total += loss.item() / parts
@@ -189,7 +190,7 @@ class OneProcess:
 
 
 def _model_tensors(model: torch.nn.Module) -> dict[Key, torch.Tensor]:
-    layout = layout_of(model)
+    layout = contents_of(model)
     weights = {Key(WEIGHT, part.name): part.holder for part in layout.parts}
     return weights | {Key(BUFFER, name): buffer for name, buffer in layout.buffers.items()}
 

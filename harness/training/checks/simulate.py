@@ -16,7 +16,7 @@ from harness.runtime.api import run
 from harness.training.checks import structure
 from harness.training.checks.mesh import mesh_problems, view_of
 from harness.training.checks.toy import Toy
-from harness.training.rank.layout import plain_name
+from harness.training.rank.parts import plain_name
 from harness.training.subjects.own import Parallelize, build_meshes
 from harness.training.subjects.protocol import Settings
 from harness.training.subjects.reference import shard

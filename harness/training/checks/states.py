@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from harness._util.wording import name_ranks
-from harness.training.checks.captured import BUFFER, Captured, State
+from harness.training.checks.captured import Captured, State
 from harness.training.checks.compare import differences, exactly
-from harness.training.measure import comparable
-from harness.training.pieces import STATE, WEIGHT, Key, Piece, Pieces
+from harness.training.keys import BUFFER, STATE, WEIGHT, Key, comparable
+from harness.training.pieces import Piece, Pieces
 
 _OWN = "It differs by rank, so each rank must save and load its own, under a key of its own."
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from harness._util.wording import brief, spans
 from harness.mesh.plan import SHARD, TENSOR, MeshPlan
-from harness.training.rank.layout import plain_name, unwrapped
+from harness.training.rank.parts import plain_name, unwrapped
 from harness.training.rank.shards import box_of, splits_of
 
 

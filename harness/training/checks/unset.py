@@ -8,11 +8,12 @@ from unittest import mock
 
 import torch
 
+from harness._torch.patches.training import EMPTY_LIKE
 from harness.training.rank import tensors
-from harness.training.rank.layout import layout_of
+from harness.training.rank.parts import contents_of
 from harness.training.rank.shards import bits_of, shard_of
 
-_CURE = (
+_FIX = (
     "to_empty leaves memory as it finds it. Compute it again afterwards, as a rotary embedding's inv_freq "
     "must be. A checkpoint does not hold a buffer that is not persistent."
 )
@@ -35,11 +36,11 @@ def marking_new_memory() -> AbstractContextManager[Any]:
         by_to_empty = sys._getframe(1).f_globals.get("__name__") == torch.nn.Module.__module__
         return _marked(made) if (by_to_empty or input.is_meta) and made.layout is torch.strided else made
 
-    return mock.patch.object(torch, "empty_like", empty_like)
+    return mock.patch.object(*EMPTY_LIKE.locate(), empty_like)
 
 
 def unset_problems(model: torch.nn.Module) -> Iterator[str]:
-    layout = layout_of(model)
+    layout = contents_of(model)
     named = {f"buffer {name}": shard_of(buffer) for name, buffer in layout.buffers.items()}
     named |= {f"weight {key.name}": shard for key, shard in tensors.weights(layout.parts).items()}
     for name, shard in named.items():
@@ -51,4 +52,4 @@ def unset_problems(model: torch.nn.Module) -> Iterator[str]:
                 if shard.values.is_floating_point() or shard.values.element_size() > 2
                 else left.all()
             ):
-                yield f"{'The' if left.all() else 'Part of the'} {name} was never initialised. {_CURE}"
+                yield f"{'The' if left.all() else 'Part of the'} {name} was never initialised. {_FIX}"

@@ -33,17 +33,16 @@ _GENERATORS: dict[str, tuple[Callable[[], Any], Callable[[Any], None]]] = {
 }
 
 
-def generator_states() -> dict[str, Any]:
+def rng_states(on_gpu: bool = True) -> dict[str, Any]:
     """As values that can be compared."""
-    return {
-        name: get() for name, (get, _) in _GENERATORS.items() if name != "CUDA" or torch.cuda.is_initialized()
-    }
+    on_gpu = on_gpu and torch.cuda.is_initialized()
+    return {name: get() for name, (get, _) in _GENERATORS.items() if name != "CUDA" or on_gpu}
 
 
-def set_generators(states: Mapping[str, Any]) -> None:
+def set_rng_states(states: Mapping[str, Any]) -> None:
     for name, state in states.items():
         _GENERATORS[name][1](state)
 
 
-def generator_digests() -> dict[str, int]:
-    return {name: digest_bytes(repr(state).encode()) for name, state in generator_states().items()}
+def rng_digests(on_gpu: bool = True) -> dict[str, int]:
+    return {name: digest_bytes(repr(state).encode()) for name, state in rng_states(on_gpu).items()}

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
+from harness._torch.training_wrappers import local_tensor
 from harness.training.pieces import Array, Box, Piece
 from harness.training.snapshot import Mark
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FOLD = 2039  # odd, or a change to every sign or exponent would wrap round to nothing
+_HEAD = 32  # values, which are enough to tell a constant tensor
 
 
 class Shard(NamedTuple):
@@ -29,16 +31,20 @@ class Shard(NamedTuple):
     def mark(self) -> Mark:
         values, place = self.values, self[1:]
         if not values.is_floating_point() or values.element_size() == 1:
-            return Mark(place, digest(values), float(values.to(torch.complex64).norm()), 0.0)
-        norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
-        return Mark(place, digest(values), float(norm), torch.finfo(values.dtype).eps)
+            norm, epsilon = values.to(torch.complex64).norm(), 0.0
+        else:
+            norm = torch.linalg.vector_norm(values, dtype=torch.promote_types(values.dtype, torch.float32))
+            epsilon = torch.finfo(values.dtype).eps
+        folded = _folded(values)
+        varies = len(set(folded[:_HEAD].tolist())) > 1
+        return Mark(place, digest_bytes(folded.tobytes()), float(norm), epsilon, varies)
 
 
 def shard_of(tensor: torch.Tensor) -> Shard:
     if not isinstance(tensor, DTensor):
         values = _plain(tensor)
         return Shard(values, tuple(values.shape), box_of(values))
-    values, term, mesh = _plain(tensor._local_tensor), [], tensor.device_mesh
+    values, term, mesh = _plain(local_tensor(tensor)), [], tensor.device_mesh
     for axis, placement in enumerate(tensor.placements):
         if placement.is_partial():
             term.append(mesh.get_local_rank(axis))
@@ -88,14 +94,23 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor:
     return real.contiguous().view(-1).view(_INTEGERS[real.element_size()])
 
 
-def digest(tensor: torch.Tensor) -> int:
-    """A large tensor is first folded on its device, to sums by row and by column, at memory's speed."""
+def _folded(tensor: torch.Tensor) -> Array:
+    """Its bits. A large tensor is folded on its device, to sums by row and by column, at memory's speed."""
     bits = bits_of(tensor)
     if (rows := len(bits) // _FOLD) > 2:
         table = bits[: rows * _FOLD].view(rows, _FOLD)
         sums = [table.sum(axis, dtype=bits.dtype) for axis in (0, 1)]
-        bits = torch.cat([*sums, bits[rows * _FOLD :]])
-    return digest_bytes(as_array(bits).tobytes())
+        bits = torch.cat([bits[:_HEAD], *sums, bits[rows * _FOLD :]])
+    return as_array(bits)
+
+
+def has_values(tensor: torch.Tensor | None) -> bool:
+    """Whether this rank's part of it is more than zeros."""
+    return tensor is not None and bool(shard_of(tensor).values.any())
+
+
+def digest(tensor: torch.Tensor) -> int:
+    return digest_bytes(_folded(tensor).tobytes())
 
 
 def digest_bytes(data: bytes) -> int:

@@ -1,12 +1,14 @@
 """A model's and an optimizer's tensors and settings, by key. The audit, records and checks all read these."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from harness.training.pieces import GRADIENT, STATE, WEIGHT, Key, Settings
-from harness.training.rank.layout import Part
+from harness._torch.training_wrappers import local_tensor
+from harness.training.keys import GRADIENT, STATE, WEIGHT, Key, Settings
+from harness.training.rank.parts import Part
 from harness.training.rank.shards import Shard
 
 Shards = dict[Key, Shard]
@@ -35,6 +37,10 @@ def optimizer_state(parts: Iterable[Part], optimizer: torch.optim.Optimizer) -> 
     }
 
 
+def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def state_keeper(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """ZeRO keeps this rank's share of the state in an optimizer of its own."""
     inner = getattr(optimizer, "optim", None)
@@ -55,5 +61,22 @@ def plain_value(setting: Any) -> Any:
     if type(setting) in (bool, int, float, str, type(None)):
         return setting
     if hasattr(setting, "tolist") and getattr(setting, "ndim", 1) == 0:
-        return plain_value(getattr(setting, "_local_tensor", setting).tolist())
+        return plain_value(local_tensor(setting).tolist())
     return type(setting).__name__
+
+
+def tensors_in(value: Any, depth: int = 6) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item, depth - 1)
+    elif depth and isinstance(value, Mapping):
+        yield from tensors_in([value[key] for key in sorted(value, key=str)], depth)
+    elif depth and (dataclasses.is_dataclass(value) or isinstance(value, torch.distributions.Distribution)):
+        yield from tensors_in(getattr(value, "__dict__", None), depth)
+
+
+def epsilon_of(dtypes: Iterable[torch.dtype]) -> float:
+    """Of the coarsest."""
+    return max((torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point), default=0.0)

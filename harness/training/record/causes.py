@@ -2,12 +2,21 @@
 
 from harness.training.record.reading import Update
 
+CLIPPED_BY_RANK = (
+    "Look for clipping by the norm of one rank's stage, shard or experts. Sum the squared norms over those "
+    "ranks, and clip by the root of that. Or look for a division that only some ranks make."
+)
+CLIPPED_BY_PARAMETER = (
+    "Other gradients have other factors. Look for clipping by the norm of one parameter or group, where the "
+    "other run clips by that of all."
+)
+
 
 def why_gradients_differ(first: Update, second: Update, resumed: bool) -> tuple[str, str]:
     """The cause in a few words, if one is known, and what to do about it."""
     lost = "was not restored" if resumed else "is in another state"
-    cure = (
-        "Save each rank's generator with the checkpoint, and restore it last."
+    fix = (
+        "Save each rank's RNG state with the checkpoint, and restore it last."
         if resumed
         else "Seed it alike in both runs."
     )
@@ -16,26 +25,26 @@ def why_gradients_differ(first: Update, second: Update, resumed: bool) -> tuple[
         rows = first.total("rows"), second.total("rows")
         if rows[0] != rows[1]:
             return "the inputs differ", (
-                f"{first.record} read {rows[0]} rows in this step, and {second.record} read {rows[1]}. "
-                "Keep the rows of a step the same, over all ranks and microbatches."
+                f"{first.record} read {rows[0]} samples in this step, and {second.record} read {rows[1]}. "
+                "Keep the samples of a step the same, over all ranks and microbatches."
             )
         if alike and (name := _generator_apart(first, second, "drawn_before")):
-            return f"the inputs differ, and the random generator {lost}", f"It is {name}'s. {cure}"
+            return f"the inputs differ, and the random generator {lost}", f"It is {name}'s. {fix}"
         return "the inputs differ", (
             "Look for a loader that does not go on from where the checkpoint left it."
             if resumed
             else "Look at the sampler, its seed, and how a batch is split among the ranks."
         )
     if alike and (name := _generator_apart(first, second, "drawn_during")):
-        return f"the random generator {lost}", f"The step draws from {name}'s. {cure}"
+        return f"the random generator {lost}", f"The step draws from {name}'s. {fix}"
     if not alike and any(facts["drawn_during"] for facts in first.facts.values()):
         return "the model draws random numbers", (
-            "What a row draws depends on the number of ranks. Set dropout to 0 for this comparison."
+            "What a sample draws depends on the number of ranks. Set dropout to 0 for this comparison."
         )
     return "", (
         "The weights and the inputs agree. Look at the targets, the loss and its averaging, the reduction, "
         "clipping, and the model's buffers"
-        + (" and mode." if resumed else ", or for a layer that mixes rows.")
+        + (" and mode." if resumed else ", or for a layer that mixes samples.")
     )
 
 
@@ -50,8 +59,8 @@ def _generator_apart(first: Update, second: Update, when: str) -> str | None:
 
 def why_scaled(ratio: float, first: Update, second: Update) -> str:
     counts = {
-        "the number of ranks": (len(first.facts), len(second.facts)),
-        "the number of microbatches": (_microbatches(first), _microbatches(second)),
+        "the number of ranks": (first.ranks, second.ranks),
+        "the number of microbatches": (int(first.most("calls")), int(second.most("calls"))),
         "the number of backward passes over all ranks": (first.total("calls"), second.total("calls")),
     }
     for name, (before, now) in counts.items():
@@ -62,7 +71,3 @@ def why_scaled(ratio: float, first: Update, second: Update) -> str:
                     f"Look for a loss or a gradient that is divided by it {how}."
                 )
     return "Look for a loss that is scaled or averaged differently, or for clipping by another norm."
-
-
-def _microbatches(update: Update) -> int:
-    return int(max(facts["calls"] for facts in update.facts.values()))

@@ -1,19 +1,32 @@
-"""Finds what differs between two runs at a step of one optimizer, causes before their effects."""
+"""Finds what differs between two runs at one update, causes before their effects."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from harness._util.wording import name_ranks
-from harness.training.measure import distance, length, ratio_of, times_as_large, unequal_values
-from harness.training.pieces import GRADIENT, STATE, UPDATED, WEIGHT, Array, Key, name_setting
+from harness._util.wording import listed, name_ranks
+from harness.training.keys import (
+    BUFFER,
+    GRADIENT,
+    OUTSIDE,
+    STATE,
+    UPDATED,
+    WEIGHT,
+    Key,
+    comparable,
+    name_setting,
+)
+from harness.training.measure import distance, length, times_as_large
+from harness.training.pieces import Array
 from harness.training.record import causes
-from harness.training.record.reading import Update
+from harness.training.record.factors import Factors
+from harness.training.record.reading import Record, Update
 from harness.training.record.rounding import FINEST, Allowance, epsilon_of, finite
 
-_FEWEST = 8  # values, for a common factor to be no chance
+_SLACK = 0.02  # within which a factor is called by a whole number
 
 
 class Difference(NamedTuple):
@@ -28,38 +41,61 @@ def _gap(first: Array, second: Array) -> float:
     return length(np.where(both_nan, 0, distance(second, first)))
 
 
-class Lane:
-    """Follows one optimizer through both records."""
+def _is_of(key: Key, kind: str) -> bool:
+    return key.kind.startswith(STATE) if kind == STATE else key.kind == kind
+
+
+def weights_apart(first: Record, second: Record) -> dict[int, float]:
+    """How far the second's first weights are from those that each step of the first begins with."""
+    tensors = second.updates(1, as_one=True)[0].tensors
+    start = {key.name: tensors[Key(WEIGHT, key.name)] for key in tensors if key.kind == UPDATED}
+    gaps = {}
+    for step in range(1, first.steps + 1):
+        tensors = first.updates(step, as_one=True)[0].tensors
+        for kind, number in [(WEIGHT, step), *([(UPDATED, step + 1)] if step == first.steps else [])]:
+            pairs = [(tensors[key], start[name]) for name in start if (key := Key(kind, name)) in tensors]
+            if found := [_gap(a, b) for a, b in pairs if a.shape == b.shape]:
+                gaps[number] = math.hypot(*found)
+    return gaps
+
+
+def _matters(update: Update, key: Key) -> bool:
+    """Whether a run that lacks it trains differently. Zeros stand for nothing, as does an update of none."""
+    if key.kind == UPDATED:
+        return not np.array_equal(update.tensors[key], update.tensors[Key(WEIGHT, key.name)])
+    return Key(UPDATED, key.name) in update.tensors if key.kind == WEIGHT else bool(update.tensors[key].any())
+
+
+class Comparer:
+    """Follows two records, update by update."""
 
     def __init__(self, resumed: bool) -> None:
         self.allowance, self.identical = Allowance(), True
-        self._resumed, self._is_first = resumed, True
-        self._apart: dict[str, float] = {}  # how far each weight was apart after the last update
+        self.not_finite: str | None = None  # a weight of which both runs have made NaN
+        self._resumed, self._seen = resumed, set[str]()
 
     def differences(self, first: Update, second: Update) -> Iterator[Difference]:
         self._a, self._b = first, second
         self._keys = [key for key in first.tensors if key in second.tensors]
         yield from self._misfits(WEIGHT)
-        self.identical &= all(a.tobytes() == b.tobytes() for key in self._keys for a, b in self._pairs(key))
+        self.allowance.begin(first, second)
         yield from self._weights()
-        self.allowance.begin(
-            {key.name: (first.tensors[key], second.tensors[key]) for key in self._of(WEIGHT)},
-            [first.tensors[key] for key in self._of(GRADIENT)],
-            max(first.epsilon, second.epsilon),
-            any(facts["kinks"] for update in (first, second) for facts in update.facts.values()),
-        )
         yield from self._misfits(GRADIENT)
         yield from self._gradients()
         yield from self._state(counts=True)  # an optimizer that was not loaded has other settings too
         yield from self._settings()
         yield from self._misfits(STATE)
         yield from self._state(counts=False)
+        yield from self._buffers()
+        yield from self._copies()
         yield from self._misfits(UPDATED)
         yield from self._updates()
-        self._is_first = False
+        compared = (key for key in self._keys if key.kind != OUTSIDE)
+        self.identical &= all(a.tobytes() == b.tobytes() for key in compared for a, b in self._pairs(key))
+        self._seen.update(key.name for key in self._of(WEIGHT))
 
     def _of(self, kind: str) -> list[Key]:
-        return [key for key in self._keys if key.kind.startswith(kind)]
+        return [key for key in self._keys if _is_of(key, kind)]
 
     def _pairs(self, key: Key) -> list[tuple[Array, Array]]:
         ranks = {*self._a.others.get(key, ()), *self._b.others.get(key, ())}
@@ -78,13 +114,13 @@ class Lane:
 
     def _misfits(self, kind: str) -> Iterator[Difference]:
         cause = {
-            WEIGHT: "The runs train different models, or name their parameters differently.",
+            WEIGHT: "The runs train other models or name them otherwise, or one skips a step.",
             STATE: "The runs have different optimizers, or one has lost its state.",
         }.get(kind, "In one run it is frozen or unused, or the optimizer does not hold it.")
         for one, other in (self._a, self._b), (self._b, self._a):
-            for key in (key for key in one.tensors if key.kind.startswith(kind)):
+            for key in (key for key in one.tensors if _is_of(key, kind)):
                 if key not in other.tensors:
-                    if kind in (WEIGHT, UPDATED) or one.tensors[key].any():  # zeros stand for nothing
+                    if _matters(one, key) and not other.may_lack:
                         yield Difference(f"{key} is missing", key.name, f"Only {one.record} has it.", cause)
                 elif shapes := [(a.shape, b.shape) for a, b in self._pairs(key) if a.shape != b.shape]:
                     yield Difference(f"{key} has another shape", key.name, self._both(*shapes[0]), cause)
@@ -99,65 +135,95 @@ class Lane:
         return max(epsilon_of(update.dtypes[key]) for update in (self._a, self._b))
 
     def _weights(self) -> Iterator[Difference]:
-        if not self._is_first:
-            cause = (
-                "They agreed after the last update, so something other than this optimizer has changed them."
-            )
-        elif self._resumed:
-            cause = (
-                "The checkpoint did not bring them back, or it was saved at another step: see --from-step."
-            )
-        else:
-            cause = "The runs start from different weights. Build the model from one seed in both."
         for key in self._of(WEIGHT):
-            if key.name in self._apart or self._is_first:
-                allowed = 2 * self._apart.get(key.name, 0) + FINEST * length(finite(self._a.tensors[key]))
-                # Another optimizer may have had its turn already.
-                is_ours = Key(UPDATED, key.name) in self._a.tensors or self._a.is_first_of_step
-                if is_ours and (fact := self._beyond(key, allowed)):
-                    yield Difference("the weights differ", key.name, fact, cause)
+            values, apart = self._a.tensors[key], self.allowance.apart.get(key.name)
+            if Key(UPDATED, key.name) not in self._a.tensors and not self._a.is_first_of_step:
+                continue  # its own optimizer may have had its turn already
+            allowed = 2 * (apart or 0) + FINEST * length(finite(values))
+            if key.name in self._seen:
+                cause = "They agreed at the last step, so something other than an optimizer has changed them."
+                if apart is None:
+                    allowed = self.allowance.follower(values, self._epsilon(key), from_forward=False)
+            elif self._resumed:
+                cause = "The checkpoint did not bring them back, or is of another step: see --from-step."
+            else:
+                cause = "The runs start from different weights. Build the model from one seed in both."
+            if fact := self._beyond(key, allowed):
+                yield Difference("the weights differ", key.name, fact, cause)
+
+    def _buffers(self) -> Iterator[Difference]:
+        cause = "Look for a layer that keeps statistics of each rank's own samples, or one in another mode."
+        if self._resumed:
+            cause = "The checkpoint did not bring it back. Save each rank's buffers with the weights."
+        for key in self._of(BUFFER):
+            if shapes := [(a.shape, b.shape) for a, b in self._pairs(key) if a.shape != b.shape]:
+                yield Difference(f"{key} has another shape", key.name, self._both(*shapes[0]), cause)
+            allowed = self.allowance.follower(self._a.tensors[key], self._epsilon(key), from_forward=True)
+            if fact := self._beyond(key, allowed):
+                yield Difference(f"{key} differs", key.name, fact, cause)
+
+    def _copies(self) -> Iterator[Difference]:
+        """A record has one only at steps before which it changed, and numbers several in its own way."""
+        cause = "Look at how an EMA or a target network is made, and when it is updated."
+        if self._resumed:
+            cause = "An EMA or a target network was not saved and loaded, or not its count of steps."
+        theirs = defaultdict(list)
+        for key, values in self._b.tensors.items():
+            if key.kind == OUTSIDE:
+                theirs[key.name.partition(" #")[0], values.shape].append(values)
+        for key, values in self._a.tensors.items():
+            name = key.name.partition(" #")[0]
+            if key.kind == OUTSIDE and (found := theirs.get((name, values.shape))) and key in self._b.tensors:
+                gap = min(_gap(values, each) for each in found)
+                allowed = self.allowance.follower(values, self._epsilon(key), from_forward=False)
+                self.identical &= not gap
+                if gap > allowed:
+                    fact = f"The two are {gap:.3g} apart, and rounding explains {allowed:.2g}."
+                    yield Difference(f"{Key(OUTSIDE, name)} differs", name, fact, cause)
 
     def _gradients(self) -> Iterator[Difference]:
-        keys = self._of(GRADIENT)
-        ratios = {key: ratio for key in keys if (ratio := self._common_factor(key)) is not None}
-        facts = {}
+        first, second, keys, beyond = self._a, self._b, self._of(GRADIENT), {}
         for key in keys:
-            a, b = self._a.tensors[key], self._b.tensors[key]
-            if fact := self._beyond(key, self.allowance.gradient(key.name, a)):
-                facts[key] = fact
-            elif key in ratios:
-                facts[key] = self._fact(key, _gap(a, b), self.allowance.smooth * length(a))
-            self.allowance.accept(key.name, a, b)
-        if not facts:
-            return
-        key = next(iter(ratios or facts))
-        if ratios and all(self._is_multiple(each, ratios[key]) for each in facts):
-            is_all = len(facts) > 1 and all(self._is_multiple(each, ratios[key]) for each in keys)
-            subject = "the gradients are" if is_all else f"{key} is"
-            what = f"{subject} {times_as_large(ratios[key], min(self.allowance.smooth, 0.02))}"
-            yield Difference(what, key.name, facts[key], causes.why_scaled(ratios[key], self._a, self._b))
-        cause, advice = causes.why_gradients_differ(self._a, self._b, self._resumed)
-        what = f"{cause}, so the gradients differ" if cause else "the gradients differ"
-        yield Difference(what, key.name, facts[key], advice)
+            if fact := self._beyond(key, self.allowance.gradient(key.name, first.tensors[key])):
+                beyond[key] = fact
+            self.allowance.accept_gradient(key.name, first.tensors[key], second.tensors[key])
+        yield from self._multiples(Factors(first, second, keys, self.allowance), beyond)
+        for key, fact in beyond.items():
+            cause, advice = causes.why_gradients_differ(first, second, self._resumed)
+            if not cause and first.ranks == second.ranks:
+                yield from self._buffers()
+            yield Difference(
+                f"{cause}, so the gradients differ" if cause else "the gradients differ",
+                key.name,
+                fact,
+                advice,
+            )
 
-    def _common_factor(self, key: Key) -> float | None:
-        """A factor shows even in a gradient that is too small to tell from rounding in other ways."""
-        a, b = self._a.tensors[key], self._b.tensors[key]
-        if a.dtype.kind != "f" or not (a.any() and b.any() and np.isfinite(a).all() and np.isfinite(b).all()):
-            return None
-        ratio, smooth = ratio_of(b, a), self.allowance.smooth
-        left = length(b - ratio * a.astype(np.float64)) / length(b)
-        stands_out = len(np.unique(a)) >= _FEWEST or _gap(a, b) > self.allowance.gradient(key.name, a)
-        is_clean = left <= min(smooth, abs(ratio - 1) / 64) or (left <= smooth and abs(ratio - 1) > 0.25)
-        return ratio if stands_out and is_clean and abs(ratio - 1) > 2 * smooth else None
+    def _multiples(self, factors: Factors, beyond: dict[Key, str]) -> Iterator[Difference]:
+        if beyond and (by_rank := factors.of_ranks()):
+            sizes = [f"{ratio:.4g} times as large on rank {rank}" for rank, ratio in by_rank.items()]
+            fact = f"They are {listed(sizes)}."
+            what = "each rank's part of the gradients has a factor of its own"
+            yield Difference(what, next(iter(beyond)).name, fact, causes.CLIPPED_BY_RANK)
+        if ratio := factors.of_all():
+            yield self._scaled("the gradients are", factors.strong[0], ratio)
+        if (each := factors.of_each(beyond)) and all(key in each for key in beyond if key in factors.strong):
+            key, ratio = next(iter(each.items()))
+            scaled = self._scaled(f"{key} is", key, ratio)
+            are_alike = all(
+                math.isclose(other, ratio, rel_tol=self.allowance.share(key.name)) for other in each.values()
+            )
+            yield scaled if are_alike else scaled._replace(cause=causes.CLIPPED_BY_PARAMETER)
 
-    def _is_multiple(self, key: Key, ratio: float) -> bool:
+    def _scaled(self, subject: str, key: Key, ratio: float) -> Difference:
         a, b = self._a.tensors[key], self._b.tensors[key]
-        return _gap(a * ratio, b) <= self.allowance.gradient(key.name, a) * max(1, abs(ratio))
+        what = f"{subject} {times_as_large(ratio, min(self.allowance.smooth(key.name), _SLACK))}"
+        fact = self._fact(key, _gap(a, b), self.allowance.factor(is_clean=True) * length(a))
+        return Difference(what, key.name, fact, causes.why_scaled(ratio, self._a, self._b))
 
     def _settings(self) -> Iterator[Difference]:
         for name, rank, a, b in self._a.settings_beside(self._b):
-            for setting in unequal_values(b, {each: a[each] for each in a if each in b}):
+            for setting in (each for each in a if each in b and comparable(a[each]) != comparable(b[each])):
                 values = a[setting], b[setting]
                 if all(type(value) is float for value in values) and math.isclose(*values, rel_tol=1e-6):
                     self.identical = False
@@ -169,16 +235,16 @@ class Lane:
                         if self._resumed
                         else "is stepped at another pace, or a rate that depends on the number of ranks."
                     )
-                fact = self._both(*values, f"For {name}{f' on rank {rank}' * bool(rank)} it")
+                fact = self._both(*values, f"For {name} on rank {rank} it" if rank else f"For {name} it")
                 yield Difference(f"{name_setting(setting)} differs", name, fact, cause)
 
     def _state(self, counts: bool) -> Iterator[Difference]:
-        cause = (
-            "It was not saved and loaded, or not all of it."
-            if self._resumed and self._is_first
-            else "The gradients agree, so look for state that is reset, or for steps that only one run takes."
-        )
         for key in self._of(STATE):
+            cause = (
+                "The gradients agree, so look for state that is reset, or for steps that only one run takes."
+            )
+            if self._resumed and key.name not in self._seen:
+                cause = "It was not saved and loaded, or not all of it."
             a, b = self._a.tensors[key], self._b.tensors[key]
             if counts and key.kind == f"{STATE}step":
                 if pairs := [(a, b) for a, b in self._pairs(key) if not np.array_equal(a, b)]:
@@ -199,6 +265,10 @@ class Lane:
             if fact := self._beyond(key, allowed):
                 cause = "The gradients and the settings agree, so the optimizers work differently."
                 kinds = [next(iter(each.facts.values()))["optimizer"] for each in (self._a, self._b)]
-                cause += f" {self._both(kinds[0], kinds[1], 'The class')}" * (kinds[0] != kinds[1])
+                if kinds[0] != kinds[1]:
+                    cause += f" {self._both(kinds[0], kinds[1], 'The class')}"
                 yield Difference("the update differs", key.name, fact, cause)
-            self._apart[key.name] = max(_gap(*pair) for pair in self._pairs(key))
+            gap = max(_gap(*pair) for pair in self._pairs(key))
+            self.allowance.accept_update(key.name, after, self._b.tensors[key], gap)
+            if any(np.isnan(a).any() for a, _ in self._pairs(key)):
+                self.not_finite = self.not_finite or key.name

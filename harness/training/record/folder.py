@@ -7,10 +7,11 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from harness._util.wording import counted
 from harness.training import MOST_STEPS, Request
 from harness.training.snapshot import LeftOut, Wrote
 
-FORMAT, VERSION = "mesh-harness record", 1
+FORMAT, VERSION = "mesh-harness record", 2
 MANIFEST = "record.json"
 STEP_FILE = re.compile(r"step-(\d+)\.optimizer-(\d+)\.rank-(\d+)\.safetensors")
 
@@ -105,7 +106,11 @@ class Keeper:
         for file in set(self._files).difference(kept):
             (path / file.file).unlink(missing_ok=True)
         files = {file.file: {"size": file.size, "checksum": file.checksum} for file in kept}
-        _write_manifest(path, {"finished": True, **self._facts, "limit": stop.limit, "files": files})
         steps = kept[-1].step if kept else 0
+        is_whole_run = not stop.limit and steps != self._request.steps
+        _write_manifest(
+            path,
+            {"finished": True, **self._facts, "whole_run": is_whole_run, "limit": stop.limit, "files": files},
+        )
         cut = f" Later steps are left out: a record is limited to {stop.limit}." if stop.limit else ""
-        return f"{steps} step{'s' * (steps != 1)} in {str(path).removeprefix(f'{Path.cwd()}{os.sep}')}.{cut}"
+        return f"{counted(steps, 'step')} in {str(path).removeprefix(f'{Path.cwd()}{os.sep}')}.{cut}"

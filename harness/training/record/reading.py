@@ -11,30 +11,41 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from harness.training.pieces import Array, Key, Piece, join
-from harness.training.record import folder
+from harness.training.keys import GRADIENT, Key
+from harness.training.pieces import Array, Piece, Pieces, join
+from harness.training.record import folder, version1
+
+_Held = tuple[Piece | None, Any, int]  # with its place and checksum. A replica may have kept only those.
 
 
 @dataclass
 class Update:
-    """One optimizer's part of a step, over all ranks."""
+    """What the optimizers of a step make of one round of backward passes, over all ranks."""
 
     record: str
     is_first_of_step: bool
+    may_lack: bool  # some of its optimizers, as the run was killed
     tensors: dict[Key, Array] = field(default_factory=dict)
     dtypes: dict[Key, str] = field(default_factory=dict)
     others: dict[Key, dict[Any, Array]] = field(default_factory=dict)
     """The whole tensor as it is with a rank's own piece, where that differs from a lower rank's."""
     unequal: dict[Key, list[int]] = field(default_factory=dict)
     """The replicas that kept only a checksum, where that differs."""
+    gradients: dict[int, Pieces] = field(default_factory=lambda: defaultdict(dict))
+    settings: dict[str, dict[int, dict[str, Any]]] = field(default_factory=lambda: defaultdict(dict))
+    """By parameter and rank, those of its group."""
+    epsilons: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """Of the coarsest dtype in which each gradient was computed."""
+    non_smooth: set[str] = field(default_factory=set)
     facts: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """By rank, what else it has noted."""
 
     def on(self, rank: int | None, key: Key) -> Array:
         return self.others[key][rank] if rank in self.others.get(key, ()) else self.tensors[key]
 
     def settings_beside(self, other: "Update") -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
         """Each pair of groups that a parameter is in, here and there, with that parameter and its rank."""
-        ours, theirs, seen = self._settings(), other._settings(), set()
+        ours, theirs, seen = self.settings, other.settings, set()
         for name in (name for name in ours if name in theirs):
             for rank in sorted({*ours[name], *theirs[name]}):
                 a, b = (each.get(rank) or each[min(each)] for each in (ours[name], theirs[name]))
@@ -42,37 +53,64 @@ class Update:
                     seen.add((id(a), id(b)))
                     yield name, rank, a, b
 
-    def _settings(self) -> dict[str, dict[int, dict[str, Any]]]:
-        found: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
-        for rank, facts in self.facts.items():
-            for name, group in facts["groups"].items():
-                found[name][rank] = facts["settings"][group]
-        return found
+    @property
+    def ranks(self) -> int:
+        return len(self.facts)
 
     def total(self, name: str) -> int:
-        return int(sum(facts[name] for facts in self.facts.values()) % 2**64)
+        return int(sum(facts.get(name, 0) for facts in self.facts.values()) % 2**64)
 
-    @property
-    def epsilon(self) -> float:
-        return float(max(facts["epsilon"] for facts in self.facts.values()))
+    def most(self, name: str) -> float:
+        return float(max(facts.get(name, 0) for facts in self.facts.values()))
 
 
 class Record:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path, self.name = Path(path), os.fspath(path)
-        manifest = self._manifest()
-        self._files: dict[int, dict[int, dict[int, Path]]] = defaultdict(lambda: defaultdict(dict))
+    def __init__(self, path: str | os.PathLike[str], name: str = "") -> None:
+        self.path, self.name = Path(path), name or os.fspath(path)
+        manifest, self._was_killed = self._manifest(), False
+        steps: dict[int, dict[int, dict[int, Path]]] = defaultdict(lambda: defaultdict(dict))
         try:
-            self.ranks, self.backend, self.limit = manifest["ranks"], manifest["backend"], manifest["limit"]
-            for name, due in manifest["files"].items():
-                if not (numbers := folder.STEP_FILE.fullmatch(name)):
-                    raise self._damaged(f"{folder.MANIFEST} lists {name!r}, which is not a step's file")
-                self._verify(name, due["size"], due["checksum"])
+            self.backend, self.limit, self._version = (
+                manifest["backend"],
+                manifest["limit"],
+                manifest["version"],
+            )
+            self.is_whole_run: bool | None = manifest.get("whole_run")  # version 1 does not say
+            for file, due in manifest["files"].items():
+                if not (numbers := folder.STEP_FILE.fullmatch(file)):
+                    raise self._damaged(f"{folder.MANIFEST} lists {file!r}, which is not a step's file")
+                self._verify(file, due["size"], due["checksum"])
                 step, optimizer, rank = map(int, numbers.groups())
-                self._files[step][optimizer][rank] = self.path / name
+                steps[step][optimizer][rank] = self.path / file
+            self._ranks: int = manifest["ranks"]
         except (KeyError, TypeError, AttributeError):
             raise self._damaged(f"{folder.MANIFEST} lacks some of its fields") from None
-        self.steps = max(self._files, default=0)
+        self._steps = [steps[step] for step in sorted(steps)]  # of each: by optimizer and rank, a file
+        self._names = version1.Names()
+        if self._version == 1 and self._steps and self._is_dummy(self.updates(1, as_one=True)[0]):
+            del self._steps[0]
+
+    def _is_dummy(self, update: Update) -> bool:
+        """Version 1 counted the step by which torch's `get_state_dict` makes an optimizer's state."""
+        gradients = (piece.values for pieces in update.gradients.values() for piece in pieces.values())
+        return (
+            not update.total("calls") and bool(update.gradients) and not any(each.any() for each in gradients)
+        )
+
+    @property
+    def steps(self) -> int:
+        return len(self._steps)
+
+    def keep_finished_steps(self) -> None:
+        """Of a run that may have been killed: leave out what only some of its ranks got to."""
+        self._was_killed = True
+        stepping = {rank for step in self._steps for files in step.values() for rank in files}
+        ranks = len(stepping) if self.steps > 1 else self._ranks
+        while self._steps:
+            self._steps[-1] = {key: files for key, files in self._steps[-1].items() if len(files) >= ranks}
+            if self._steps[-1]:
+                break
+            self._steps.pop()
 
     def _manifest(self) -> dict[str, Any]:
         if not self.path.is_dir():
@@ -81,10 +119,10 @@ class Record:
             if any(folder.STEP_FILE.fullmatch(file.name) for file in self.path.iterdir()):
                 raise self._damaged(f"{folder.MANIFEST} is missing or cannot be read")
             raise ValueError(f"{self.name} is not a record: it has no {folder.MANIFEST} of one.")
-        if manifest.get("version") != folder.VERSION:
+        if manifest.get("version") not in (1, folder.VERSION):
             raise ValueError(
                 f"The record {self.name} has format version {manifest.get('version')!r}, and this "
-                f"mesh-harness reads version {folder.VERSION}. Record it again."
+                f"mesh-harness reads versions 1 and {folder.VERSION}. Upgrade it, or record the run again."
             )
         if manifest.get("checksum") != folder.checksum_of(manifest):
             raise self._damaged(f"{folder.MANIFEST} does not match its checksum")
@@ -107,31 +145,59 @@ class Record:
         if so_far != checksum:
             raise self._damaged(f"{name} does not match its checksum")
 
-    def optimizers(self, step: int) -> list[int]:
-        return sorted(self._files[step])
-
-    def update(self, step: int, optimizer: int) -> Update:
-        update = Update(self.name, optimizer == min(self._files[step]))
-        held: dict[Key, dict[int, tuple[Piece | None, Any, int]]] = defaultdict(dict)
+    def updates(self, step: int, as_one: bool = False) -> list[Update]:
+        """An optimizer that follows no backward pass of its own goes with the one before it."""
+        rounds: list[list[tuple[int, dict[str, Any], dict[Key, _Held]]]] = []
         try:
-            for rank, path in sorted(self._files[step][optimizer].items()):
-                with safe_open(path, "numpy") as file:
-                    update.facts[rank], stored = json.loads(file.metadata()["step"]), set(file.keys())
-                    for each in update.facts[rank].pop("pieces"):
-                        key = Key(each["kind"], each["name"])
-                        box, block = (tuple(map(tuple, each[name])) for name in ("box", "block"))
-                        place = tuple(each["shape"]), box, tuple(each["term"]), block
-                        values = file.get_tensor(folder.entry(key)) if folder.entry(key) in stored else None
-                        piece = None if values is None else Piece(values, each["dtype"], *place)
-                        held[key][rank] = piece, place, each["checksum"]
-            for key in list(held):
-                _put_together(update, key, held.pop(key))
+            for _, files in sorted(self._steps[step - 1].items()):
+                read = [(rank, *self._read(path)) for rank, path in sorted(files.items())]
+                if not rounds or (not as_one and any(facts["calls"] for _, facts, _ in read)):
+                    rounds.append([])
+                rounds[-1] += read
+            may_lack = self._was_killed and step == self.steps
+            return [_merge(Update(self.name, each is rounds[0], may_lack), each) for each in rounds]
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise self._damaged(f"step {step} cannot be read ({error!r})") from None
-        return update
+
+    def _read(self, path: Path) -> tuple[dict[str, Any], dict[Key, _Held]]:
+        with safe_open(path, "numpy") as file:
+            facts, stored, held = json.loads(file.metadata()["step"]), set(file.keys()), {}
+            for each in facts.pop("pieces"):
+                key = Key(each["kind"], each["name"])
+                box, block = (tuple(map(tuple, each[name])) for name in ("box", "block"))
+                place = tuple(each["shape"]), box, tuple(each["term"]), block
+                values = file.get_tensor(folder.entry(key)) if folder.entry(key) in stored else None
+                held[key] = (
+                    None if values is None else Piece(values, each["dtype"], *place),
+                    place,
+                    each["checksum"],
+                )
+        if self._version == 1:
+            names = self._names.renew([key.name for key in held])
+            held = {Key(kind, names[name]): each for (kind, name), each in held.items()}
+            facts = version1.renew_facts(facts, names)
+        return facts, held
 
 
-def _put_together(update: Update, key: Key, held: dict[int, tuple[Piece | None, Any, int]]) -> None:
+def _merge(update: Update, files: list[tuple[int, dict[str, Any], dict[Key, _Held]]]) -> Update:
+    by_key: dict[Key, dict[int, _Held]] = defaultdict(dict)
+    for rank, facts, held in files:
+        update.facts.setdefault(rank, facts)
+        update.non_smooth.update(facts["non_smooth"])
+        for name, group in facts["groups"].items():
+            update.settings[name][rank] = facts["settings"][group]
+            update.epsilons[name] = max(update.epsilons[name], facts["epsilons"][name])
+        for key, each in held.items():
+            if rank not in by_key[key] or key.name in facts["groups"]:  # as its own optimizer found it
+                by_key[key][rank] = each
+    if update.most("is_stage"):  # each stage works on what the others have rounded
+        update.epsilons.update(dict.fromkeys(update.epsilons, max(update.epsilons.values(), default=0)))
+    for key, by_rank in by_key.items():
+        _put_together(update, key, by_rank)
+    return update
+
+
+def _put_together(update: Update, key: Key, held: dict[int, _Held]) -> None:
     pieces = {rank: piece for rank, (piece, _, _) in held.items() if piece}
     kept = {(place, checksum) for piece, place, checksum in held.values() if piece}
     if unequal := [rank for rank, (_, place, checksum) in held.items() if (place, checksum) not in kept]:
@@ -143,6 +209,8 @@ def _put_together(update: Update, key: Key, held: dict[int, tuple[Piece | None, 
     first: dict[Any, int] = {}
     for rank, piece in pieces.items():
         _, place, checksum = held[rank]
+        if key.kind == GRADIENT:
+            update.gradients[rank][key] = piece
         if first.setdefault(place, checksum) != checksum or piece.shape != shape:
             alike = [other for other in pieces.values() if other.shape == piece.shape]
             update.others.setdefault(key, {})[rank] = join([piece, *alike])

@@ -1,15 +1,29 @@
-"""The audit's rules."""
+"""The audit's rules. To add one, write a `RankRule` or a `TeamRule`, and list it here.
 
-RULES = {
-    "live-parameters": "The optimizer holds the parameters that the model uses.",
-    "trained-parameters": "Some optimizer holds each parameter that gets a gradient.",
-    "equal-weights": "Replicas have equal weights.",
-    "reduced-gradients": "Each gradient is reduced, so replicas have equal gradients.",
-    "equal-state": "Replicas have equal optimizer state.",
-    "equal-settings": "Ranks agree on the learning rate and the optimizer's other settings.",
-    "equal-steps": "Ranks that train one model take the same number of steps.",
-    "different-rows": "Data-parallel ranks read different rows.",
-    "same-rows": "Tensor-parallel ranks read the same rows.",
-    "sampler-split": "Distributed samplers split an epoch without overlap.",
-    "sampler-reshuffle": "A sampler that shuffles has a new order for each epoch.",
-}
+In each list causes come before their effects, as only the first fault is reported.
+"""
+
+from harness.training.rules import loaders, replicas, samples, updates
+from harness.training.rules.rule import RankRule, TeamRule
+
+RANK_RULES: list[type[RankRule]] = [
+    updates.LiveParameters,
+    updates.TrainedParameters,
+    updates.ClearedGradients,
+    updates.FiniteWeights,
+    loaders.SamplerReshuffle,
+    loaders.WorkerSplit,
+    loaders.WorkerRng,
+]
+TEAM_RULES: list[type[TeamRule]] = [
+    replicas.EqualSteps,
+    replicas.EqualWeights,
+    replicas.EqualSettings,
+    samples.SameSamples,
+    replicas.ReducedGradients,
+    replicas.EqualState,
+    samples.SamplerSplit,
+    samples.DifferentSamples,
+    updates.ChangingWeights,
+]
+RULES = {rule.name: rule.holds for rule in (*RANK_RULES, *TEAM_RULES)}

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
+from harness._torch.training_wrappers import tree_map
 from harness.mesh.gradients import clip_grad_norm
 from harness.mesh.plan import REPLICATE, SHARD, MeshPlan
 from harness.training.subjects.protocol import Observer, Workload

@@ -135,5 +135,5 @@ class NamedSubject(Subject, Protocol):
     def training_limit(self, world_size: int) -> Limit | None:
         """On a rank: why it can go no further than the mesh. It raises if it cannot go that far."""
 
-    def cure(self) -> tuple[str, str] | None:
+    def fix(self) -> tuple[str, str] | None:
         """Another subject that may pass where this one fails, and what the user must do to get it."""

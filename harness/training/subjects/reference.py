@@ -6,15 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import (
-    apply_activation_checkpointing,
-    checkpoint_wrapper,
-    offload_wrapper,
-)
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 
 from harness._torch import compat
+from harness._torch.training_wrappers import checkpoint_activations
 from harness.mesh.build import device, warm_up
 from harness.mesh.gradients import step_mixed_groups_singly
 from harness.mesh.plan import DEGREE_KEY, TENSOR, MeshPlan
@@ -58,7 +54,7 @@ class Reference:
 
     def missing(self) -> None: ...
 
-    def cure(self) -> None: ...
+    def fix(self) -> None: ...
 
     def training_limit(self, world_size: int) -> Limit | None:
         if self.settings.fsdp_version == 2:
@@ -107,10 +103,9 @@ def shard(model: Any, meshes: Meshes, settings: Settings) -> None:
     dtypes = mixed_dtypes(settings)
     if settings.fsdp_version == 1:  # first, as torch cannot name what is in a unit inside another wrapper
         reference_fsdp1.shard(model, meshes.fsdp, fsdp, dtypes)
-    wrappers = {"activation_checkpointing": checkpoint_wrapper, "activation_cpu_offload": offload_wrapper}
-    for key, wrapper in wrappers.items():
+    for key, offload in ("activation_checkpointing", False), ("activation_cpu_offload", True):
         if fsdp.get(key):
-            apply_activation_checkpointing(model, wrapper, model.net.activation_checkpointing_fn)
+            checkpoint_activations(model, model.net.activation_checkpointing_fn, offload)
     for unit in [*units, model] if settings.fsdp_version == 2 else ():
         fully_shard(
             unit,

@@ -7,7 +7,8 @@ from expecttest import assert_expected_inline
 from harness import plan_mesh
 from harness.training.checks.compare import differences, likely_factors, unequal_replicas
 from harness.training.checks.one_process import Expected
-from harness.training.pieces import Key, Piece
+from harness.training.keys import Key
+from harness.training.pieces import Piece
 
 PLAN, KEY = plan_mesh(6, replicate=3), Key("gradient", "bias")
 WHOLE = np.array([1.0, -2.0, 3.0], np.float32)

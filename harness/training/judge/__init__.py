@@ -1,1 +1,0 @@
-"""Holds the notes of all ranks to the audit's rules."""

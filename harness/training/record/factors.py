@@ -1,0 +1,75 @@
+"""Finds gradients that are multiples of those of another run, which rounding and other inputs cannot give."""
+
+import math
+from collections.abc import Iterable
+from statistics import median
+
+import numpy as np
+
+from harness.training.keys import Key
+from harness.training.measure import fit, length
+from harness.training.pieces import Array
+from harness.training.record.reading import Update
+from harness.training.record.rounding import Allowance
+
+_FEWEST = 8  # different values, for a common factor to be no chance
+_CLEAN = 1 / 64  # of a factor's distance from 1, what it may leave unexplained
+_FAINT = 1e-3  # of the whole gradient: a smaller one may be all noise, as a bias before a norm has
+
+
+def _are_telling(arrays: Iterable[Array]) -> bool:
+    return sum(len(np.unique(each.reshape(-1)[:4096])) for each in arrays) >= _FEWEST
+
+
+class Factors:
+    def __init__(self, first: Update, second: Update, keys: list[Key], allowance: Allowance) -> None:
+        self._a, self._b, self._allowance = first, second, allowance
+        self._fits = {key: found for key in keys if (found := fit(second.tensors[key], first.tensors[key]))}
+        sizes = {key: length(first.tensors[key]) for key in self._fits}
+        whole = math.hypot(*sizes.values())
+        self.strong = [key for key in sizes if sizes[key] > _FAINT * whole]
+
+    def of_all(self) -> float | None:
+        """One that most parameters agree on. It shows well inside the rounding of any one of them."""
+        if not _are_telling(self._a.tensors[key] for key in self.strong):
+            return None
+        fits = {key.name: self._fits[key] for key in self.strong}
+        ratio, left = (
+            median(each.ratio for each in fits.values()),
+            median(each.left for each in fits.values()),
+        )
+        off = abs(ratio - 1)
+        agree = [
+            name
+            for name, each in fits.items()
+            if abs(each.ratio - ratio) <= min(off / 2, self._allowance.share(name) * abs(ratio))
+            and each.left <= 2 * self._allowance.share(name)
+        ]
+        is_beyond = off > self._allowance.factor(is_clean=left <= _CLEAN * off) + left / 4
+        return ratio if is_beyond and len(agree) > 0.8 * len(fits) else None
+
+    def of_each(self, beyond: Iterable[Key]) -> dict[Key, float]:
+        """They show even in a gradient that is too small to be `beyond` rounding in other ways."""
+        found, known = {}, set(beyond)
+        for key, (ratio, left) in self._fits.items():
+            smooth, off = self._allowance.smooth(key.name), abs(ratio - 1)
+            is_clean = left <= min(smooth, _CLEAN * off) or (left <= smooth and off > 0.25)
+            if is_clean and off > 2 * smooth and (key in known or _are_telling([self._a.tensors[key]])):
+                found[key] = ratio
+        return found
+
+    def of_ranks(self) -> dict[int, float]:
+        """If ranks hold different parts, each of which has a factor of its own."""
+        share = max((self._allowance.share(key.name) for key in self.strong), default=0)
+        for own, other, power in (self._b, self._a, 1), (self._a, self._b, -1):
+            fits = []
+            for rank, pieces in own.gradients.items():
+                if keys := [key for key in self.strong if key in pieces and key not in own.others]:
+                    found = np.concatenate([pieces[key].values.ravel() for key in keys])
+                    due = np.concatenate([pieces[key].within(other.tensors[key]).ravel() for key in keys])
+                    fits.append((rank, fit(found, due)))
+            ratios = {rank: each.ratio**power for rank, each in fits if each and each.ratio > 0}
+            is_clean = all(each.left <= share for _, each in fits if each)
+            if ratios and is_clean and max(ratios.values()) > (1 + share) * min(ratios.values()):
+                return ratios
+        return {}
