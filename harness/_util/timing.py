@@ -73,9 +73,14 @@ SCHEDULE_DELAYS = 0.0, 0.0, 0.0, 0.05, 0.1, 0.3  # not scaled, so that a seed re
 
 # A real job, under attach
 ATTACH_TICK = 0.25  # between two looks at a rank's progress, each of which takes the GIL
+ATTACH_ASKS_A_SECOND = 1000  # how often all ranks together ask the store for news, at the most
 ATTACH_ANSWER = 2 * SCALE  # an inquiry ends once no answer has come for so long
 ATTACH_LAST_WORDS = 12 * SCALE  # a rank that lost its peer stays so long, for two rounds and a report
 ATTACH_GLANCE = 0.3 * SCALE  # long enough to see whether torch's own threads are at work
+
+# Dumps, in seconds of CPU
+READ_A_DUMP = 1 * SCALE  # one of 2,000 calls takes a hundredth
+READ_A_BYTE = 5e-7 * SCALE  # more, which is 30 times what a real one takes
 
 # The emulated GPU
 

@@ -17,7 +17,9 @@ VERBS = {
     **{"read": "reads", "list": "lists", "check": "looks for", "remove": "removes", "rename": "renames"},
     "sync": "syncs",
 }
-_BARRIER = "Put dist.barrier() between the two, on every rank. A NCCL call that is only queued orders nothing."
+_BARRIER = (
+    "Put dist.barrier() between the two, on every rank. A NCCL call that is only queued orders nothing."
+)
 _WORDS = {
     Kind.READ_AND_WRITE: ("one rank reads {} while another may be writing it.", _BARRIER),
     Kind.TWO_WRITERS: (

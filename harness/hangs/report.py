@@ -1,5 +1,6 @@
 """The words of the watch's reports."""
 
+from collections.abc import Mapping
 from functools import lru_cache
 
 from harness._util.calls import POINT_TO_POINT, ROW_MAJOR
@@ -54,6 +55,19 @@ def stall(headline: str, ledger: Ledger, states: States, world_size: int) -> str
     waits = {rank: calls for rank, calls in pending(ledger, states).items() if calls}
     parting = _parting(ledger, waits, states) if ledger.open else ""
     return _paragraphs(headline, picture(ledger, states, world_size), parting)
+
+
+def stuck(calls: Mapping[int, Call]) -> str:
+    """For ranks whose peers have finished a call that they have not."""
+    rows = {
+        rank: [f"has not finished {_name(call)}{_at(call)}, though a peer has"]
+        for rank, call in calls.items()
+    }
+    return (
+        f"{short_table(rows)}\nLook there for a CUDA error, a kernel that never ends, or a bad GPU."
+        if rows
+        else ""
+    )
 
 
 def picture(ledger: Ledger, states: States, world_size: int) -> str:
@@ -122,7 +136,11 @@ def _awaited(absences: Absences, call: Call) -> str:
         )
     anyone = "any of " if call.op == "recv" and not call.needs_all and len(missing) > 1 else ""
     return ", ".join(
-        [_name(call), *_data(call), f"for {anyone}rank{'s' * (len(missing) > 1)} {_spans(missing)}"]
+        [
+            _name(call),
+            *_data(call),
+            f"for {anyone}{'ranks' if len(missing) > 1 else 'rank'} {_spans(missing)}",
+        ]
     )
 
 
@@ -130,6 +148,8 @@ def _last_call(ledger: Ledger, rank: int) -> str:
     call = ledger.latest.get(rank)
     if call is None or (call.op == MAKE_GROUP and call.group == "world"):
         return "before any call"
+    if not call.number:  # only a count is left of it
+        return f"having finished {call.position:,} on {_group(call)}"
     return f"after {_name(call)}{_at(call)}"
 
 

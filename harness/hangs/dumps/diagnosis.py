@@ -27,7 +27,7 @@ class Seen(NamedTuple):
 class Diagnosis(NamedTuple):
     kind: Literal["mismatch", "deadlock", "stall", "none"]
     waiting: list[int]
-    awaited: list[int]  # the ranks that some call lacks, and that wait for nobody themselves
+    awaited: list[int]  # the ranks that some call lacks or that are stuck, and that wait for nobody
     frontier: Frontier
     states: verdict.States
     world_size: int
@@ -54,15 +54,15 @@ def diagnose(histories: Mapping[int, History], world_size: int, seen: Mapping[in
         }
         if threads[0].doing is Doing.BLOCKED:
             threads = (threads[0]._replace(call=made_at.get(threads[0].site)), *threads[1:])
-        # A rank whose record has dropped the very call may well have made it.
-        busy = busy or failed or rank in frontier.forgetful
+        busy = busy or failed or rank in frontier.unsure or rank in frontier.stuck
         states[rank] = RankState(rank, ledger.calls_made(rank), threads, numbers, busy=busy, queued=queued)
-    waiting = sorted({*frontier.queued, *(held or ())})
+    waiting = sorted({*frontier.queued, *(held or ())}.difference(frontier.stuck))
     lacking = {each.call.slot: each.call for queued in frontier.queued.values() for each in queued}
-    awaited = sorted({rank for call in lacking.values() for rank in ledger.missing(call)}.difference(waiting))
+    absent = {rank for call in lacking.values() for rank in ledger.missing(call)}
+    awaited = sorted(absent.union(frontier.stuck).difference(waiting))
     rest = waiting, awaited, frontier, states, world_size
     if ledger.mismatch:
         return Diagnosis("mismatch", *rest)
     if verdict.deadlocked(ledger, states, world_size):
         return Diagnosis("deadlock", *rest)
-    return Diagnosis("stall", *rest) if waiting else Diagnosis("none", *rest)
+    return Diagnosis("stall", *rest) if waiting or awaited else Diagnosis("none", *rest)

@@ -29,7 +29,7 @@ class Shape(NamedTuple):
 
 @dataclass
 class CallSequence:
-    """A run of calls at consecutive positions."""
+    """A run of calls at consecutive positions. An empty one tells only how many have finished."""
 
     group: str
     members: Sequence[int] | None  # None if the record does not say
@@ -53,6 +53,18 @@ class CallSequence:
 class History:
     lanes: dict[str, CallSequence] = field(default_factory=dict)
     wrapped: bool = False  # older calls have been dropped, so a lane may be missing altogether
+    filtered: bool = False  # finished calls have been left out
+    batches: dict[int, int] = field(default_factory=dict)  # of unfinished messages, by number
+    # What only a dump's heading tells.
+    counted: bool = False  # the empty lanes are sure to count collectives, and not messages
+    with_messages: set[str] = field(default_factory=set)  # lanes whose groups have also carried messages
+    least_world_size: int = 0
+    knows_world_size: bool = False
+
+    @property
+    def newest(self) -> int:
+        """The number of its latest call."""
+        return max((lane.numbers[-1] for lane in self.lanes.values() if lane.numbers), default=0)
 
 
 @lru_cache(maxsize=2**16)
@@ -75,12 +87,17 @@ def as_plain(history: History) -> Any:
         ]
         for key, lane in history.lanes.items()
     }
-    return {"shapes": list(shapes), "lanes": lanes, "wrapped": history.wrapped}
+    return {
+        "shapes": list(shapes),
+        "lanes": lanes,
+        "wrapped": history.wrapped,
+        "batches": [*history.batches.items()],
+    }
 
 
 def from_plain(plain: Any) -> History:
     shapes = [shared(Shape(*frozen(shape))) for shape in plain["shapes"]]
-    history = History(wrapped=plain["wrapped"])
+    history = History(wrapped=plain["wrapped"], batches=dict(plain["batches"]))
     for key, (group, members, queued, first, calls) in plain["lanes"].items():
         members = range(*members["range"]) if isinstance(members, dict) else tuple(members)
         lane = history.lanes[key] = CallSequence(group, members or None, queued, first)
