@@ -1,6 +1,7 @@
 """What torch.distributed knows of its groups, stores and calls, but does not make public."""
 
 import contextlib
+from types import FrameType
 from typing import Any
 
 import torch
@@ -61,6 +62,13 @@ def abort_every_group() -> None:
 
 def argument_names(op: Any) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
+
+
+def is_in_a_call(frame: FrameType) -> bool:
+    """Whether a thread that is in native code below this frame is inside one of c10d's operations."""
+    if frame.f_globals is vars(torch._ops):
+        return "c10d" in str(frame.f_locals.get("self"))
+    return frame.f_globals is vars(_C10D)
 
 
 def is_in_backward() -> bool:

@@ -85,7 +85,7 @@ class Interceptor:
     """Override any of the hooks. Each runs before the real thing, and may return what to run after."""
 
     order = Order.OBSERVE
-    ops: Collection[str] | None = None  # if it needs only these c10d ops, nothing else is tapped for it
+    ops: Collection[str] | None = None  # if it needs only these c10d ops, only they and waits are tapped
 
     def call(self, use: Use, arguments: dict[str, Any]) -> After:
         """It may change the op's `arguments`."""

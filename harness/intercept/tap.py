@@ -31,6 +31,7 @@ def add(interceptor: Interceptor) -> None:
         install()
     for name in interceptor.ops or ():
         _tap_op(name)
+    _tap_waits()
     chain.add(interceptor)
 
 
@@ -39,8 +40,7 @@ def install() -> None:
     for name in OPS:
         if hasattr(torch.ops.c10d, name):
             _tap_op(name)
-    patches.WORK_WAIT.wrap(_tapped_wait)
-    patches.FUTURE_WAIT.wrap(_tapped_future)
+    _tap_waits()
     for patch in patches.STORE_READS:
         patch.wrap(_tapped_store)
     patches.START_BATCH.wrap(partial(_tapped_batch, starts=True))
@@ -49,6 +49,12 @@ def install() -> None:
     patches.wrap_split_group(_tapped_split)
     patches.NEW_MESH.wrap(groups.naming_the_world)
     groups.note_earlier_use()
+
+
+@cache
+def _tap_waits() -> None:
+    patches.WORK_WAIT.wrap(_tapped_wait)
+    patches.FUTURE_WAIT.wrap(_tapped_future)
 
 
 def work_in(result: Any) -> dist.Work | None:

@@ -56,22 +56,6 @@ def killed(rank):
     loss.tolist()
 
 
-class Rows:
-    def __len__(self):
-        return 3
-
-    def __getitem__(self, index):
-        if (index, dist.get_rank()) == (1, 0):
-            time.sleep(600)  # loader
-        return index
-
-
-def loader(rank):
-    for _ in torch.utils.data.DataLoader(Rows()):
-        dist.all_reduce(loss := ones())  # loader
-        loss.tolist()
-
-
 def pause(rank):
     """Rank 0 sleeps, and then works with rank 2 while rank 1 waits."""
     pair = dist.new_group([0, 2])

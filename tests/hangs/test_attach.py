@@ -32,7 +32,7 @@ def is_attached():
 
 @pytest.mark.parametrize("recorder", ["2000", "0"])
 @pytest.mark.parametrize("backend", ["gloo", "emulated"])
-def test_a_healthy_job_sends_nothing_and_keeps_no_tensor(backend, recorder, monkeypatch, capfd):
+def test_a_healthy_job_stores_nothing_and_keeps_no_tensor(backend, recorder, monkeypatch, capfd):
     def program():
         dist.barrier()
         before = root_store().num_keys()
@@ -115,7 +115,7 @@ def break_our_code():
 
 def lose_the_store():
     wait_until(lambda: hasattr(harness.hangs.live.attach._monitor, "_board"))
-    harness.hangs.live.attach._monitor._board._waiter.socket.shutdown(2)
+    harness.hangs.live.attach._monitor._board._idle.shutdown(2)
 
 
 def put_a_pickle_in_the_store():

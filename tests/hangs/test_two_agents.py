@@ -19,10 +19,9 @@ HANGS = {
     "crossed": ("Deadlock: 3 of 3 ranks wait", "deadlock"),
     "mismatch": ("Mismatch: ranks meet with different operations", "mismatch"),
     "killed": ("No answer from rank 2", None),
-    "loader": ("In a data loader: rank 0", "hang"),
     "first_use": ("This is a first-use race on columns [0, 2] and rows [0, 2]", None),
 }
-USUAL = {("killed", "gloo"), ("mismatch", "gloo"), ("crossed", "emulated")}
+USUAL = {("killed", "gloo"), ("mismatch", "gloo"), ("crossed", "emulated"), ("killed", "emulated")}
 
 
 @pytest.fixture
@@ -58,8 +57,7 @@ def test_it_is_explained(start, tmp_path, hang, backend):
     report = job.output.partition("mesh-harness, on rank")[2].partition("Traceback")[0]
     assert [wanted for wanted in (words, *places) if wanted not in report] == []
     assert ("emulated GPUs" in report) == (backend == "emulated")
-    if hang != "loader" and (hang, backend) != ("killed", "emulated"):  # these are told again as they end
-        assert job.output.count("mesh-harness, on rank") == 1
+    assert job.output.count("mesh-harness, on rank") == 1
 
     if verdict and (backend == "emulated" or hasattr(torch._C._distributed_c10d, "_dump_fr_trace")):
         result = CliRunner().invoke(main, ["explain", str(tmp_path / "dumps"), "--json"])
@@ -73,6 +71,7 @@ def test_a_long_pause_is_no_deadlock_and_is_not_aborted(start, backend):
     job = start(PLANTED, "pause", backend)
     assert job.finish() == [0, 0]
     assert "Suspected hang" in job.output
+    assert "the wait is over" in job.output
     assert [
         word for word in ("Deadlock", "Mismatch", "No answer", "switched off") if word in job.output
     ] == []

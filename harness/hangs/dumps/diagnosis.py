@@ -32,6 +32,10 @@ class Diagnosis(NamedTuple):
     states: verdict.States
     world_size: int
 
+    @property
+    def is_deadlocked(self) -> bool:
+        return bool(verdict.deadlocked(self.frontier.ledger, self.states, self.world_size))
+
     def report(self, headline_of_a_stall: str) -> str:
         ledger, states, size = self.frontier.ledger, self.states, self.world_size
         if self.kind == "mismatch" and ledger.mismatch:

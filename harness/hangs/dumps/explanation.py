@@ -28,7 +28,7 @@ def explain(dumps: Dumps) -> Explanation:
     size = max(1 + max([*dumps.histories, *dumps.unreadable]), *(each.least_world_size for each in histories))
     found, missing = diagnose(dumps.histories, size, None), sorted(set(range(size)) - dumps.histories.keys())
     at_fault = set(found.awaited).difference(missing, found.frontier.forgetful) if found.waiting else set()
-    # On gloo, a last call that timed out looks like one that ended, and the rank that it lacked is not listed.
+    # On gloo, a last call that timed out looks like one that ended, and no list has the rank it lacked.
     may_be_larger = None in groups and not any(each.knows_world_size for each in histories)
     unsure = bool(missing or found.frontier.apart or not groups or may_be_larger)
     verdict = {

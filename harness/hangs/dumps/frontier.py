@@ -126,7 +126,7 @@ def _may_have_come(
 def _stuck(
     firsts: Mapping[int, Queued], lanes: Mapping[str, Mapping[int, CallSequence]]
 ) -> Iterator[tuple[int, Call]]:
-    """Ranks whose oldest unfinished call is a collective that a peer has finished, and that nobody holds up."""
+    """Ranks whose oldest unfinished call is a collective that a peer has finished, and nobody holds up."""
     by_slot = defaultdict(list)
     for first in firsts.values():
         by_slot[first.call.slot].append(first.call)

@@ -1,6 +1,7 @@
 """Notes the calls that Flight Recorder does not. It takes no lock, and keeps no tensor."""
 
 import itertools
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Collection
 from typing import Any
@@ -32,6 +33,8 @@ class Journal(Interceptor):
         ]
         self._lanes: dict[str, deque[list[Any]]] = defaultdict(lambda: deque(maxlen=_KEPT))
         self._positions: dict[str, itertools.count[int]] = defaultdict(lambda: itertools.count(1))
+        self.awaited = weakref.WeakSet[dist.Work]()
+        self.awaits_a_future = False
 
     def call(self, use: Use, arguments: dict[str, Any]) -> After:
         is_gloo_message = use.signature.op in POINT_TO_POINT and not use.transport.queues
@@ -49,12 +52,19 @@ class Journal(Interceptor):
 
         return queued
 
+    def wait(self, work: dist.Work, timeout: float | None) -> None:
+        self.awaited.add(work)
+
+    def wait_for_future(self) -> After:
+        self.awaits_a_future = True
+        return lambda result: setattr(self, "awaits_a_future", False)
+
     def broke(self, error: Exception) -> None:
         self.has_failed = True
 
     def add_to(self, history: History) -> None:
         """Its calls are numbered after those that the history has, as their order among them is not known."""
-        offset = max((lane.numbers[-1] for lane in history.lanes.values()), default=0)
+        offset = history.newest
         for key, kept in self._lanes.copy().items():
             for call, position, number, future in kept.copy():
                 if key not in history.lanes:

@@ -1,6 +1,5 @@
 """What this rank can say of itself at a stall: its calls, and where its threads are."""
 
-import linecache
 import pickle
 import sys
 import threading
@@ -14,12 +13,13 @@ import torch.distributed as dist
 from harness._torch import c10d, compat
 from harness._util import clock, timing
 from harness._util.calls import POINT_TO_POINT, compact, group_label
-from harness._util.frames import Origin, Role, origin, roles_of, site_of, users_frames
+from harness._util.frames import Role, roles_of, site_of, users_frames
 from harness.hangs.dumps.diagnosis import Seen
-from harness.hangs.dumps.flight_recorder import history_of, lane_key, op_named, pair_key
+from harness.hangs.dumps.entries import op_named
+from harness.hangs.dumps.flight_recorder import history_of, lane_key, pair_key
 from harness.hangs.dumps.history import CallSequence, End, History, Shape
+from harness.hangs.live import evidence
 from harness.hangs.live.journal import Journal
-from harness.hangs.rank.tasks import is_woken_from_outside
 from harness.hangs.rank.threads import Examiner
 from harness.hangs.records import MAKE_GROUP, Doing, ThreadState
 from harness.intercept import tap
@@ -37,7 +37,7 @@ class RankReader:
         self.journal = Journal(self._recorders)
         tap.add(self.journal)
         self._examiner = Examiner(0, None)
-        self._thread, self._task = threading.get_ident(), threading.get_native_id()
+        self._thread = threading.get_ident()
         self._place: object = None
         self._looks = 0  # in a row, at which the thread was at that place
         self.error: BaseException | None = None
@@ -52,15 +52,17 @@ class RankReader:
     def is_loading(self) -> bool:
         return any(_module(frame).startswith("torch.utils.data") for frame in self._stack())
 
-    def read(self) -> tuple[History, Seen]:
+    def read(self, thorough: bool = False) -> tuple[History, Seen]:
         history, rank = History(), dist.get_rank()
         groups = {str(name): _members(group) for group, name in c10d.group_names().items()}
         for dump in self._recorders.values():
             part = history_of(pickle.loads(dump(True, True, False)), rank, groups)
-            offset = max((lane.numbers[-1] for lane in history.lanes.values()), default=0)
+            offset = history.newest
             for lane in part.lanes.values():
                 lane.numbers[:] = type(lane.numbers)("q", (number + offset for number in lane.numbers))
-            history = History(history.lanes | part.lanes, history.wrapped or part.wrapped)
+            history.lanes |= part.lanes
+            history.batches |= {number + offset: first + offset for number, first in part.batches.items()}
+            history.wrapped |= part.wrapped
         self.journal.add_to(history)
         if self.error:
             return history, Seen((self._failed(self.error),), False, True)
@@ -69,13 +71,12 @@ class RankReader:
         self.progress()
         state = self._examiner.state(None, False, spins=any(lane.queued for lane in history.lanes.values()))
         main, *others = state.threads
+        doing = Doing.ACTIVE
         if self._looks and (stack := self._stack()):
             self._add_unrecorded(history, stack, rank)
-            main = main._replace(
-                doing=Doing.BLOCKED if self._waits(history, stack[0], main) else Doing.ACTIVE
-            )
-        else:
-            main = main._replace(doing=Doing.ACTIVE)
+            if evidence.waits(stack[0], state.threads, history, self.journal, thorough):
+                doing = Doing.BLOCKED
+        main = main._replace(doing=doing)
         return history, Seen((main, *others), state.busy, False)
 
     def _stack(self) -> list[FrameType]:
@@ -86,16 +87,6 @@ class RankReader:
             depth for depth, outer in enumerate(stack) if Role.NATIVE in roles_of(outer.f_code.co_filename)
         ]
         return stack[max(inside, default=-1) + 1 :]
-
-    def _waits(self, history: History, frame: FrameType, seen: ThreadState) -> bool:
-        """No wait is tapped, so this is for a thread that has stayed inside one call of native code."""
-        if _module(frame) in (_C10D.__name__, tap.__name__, "torch._ops"):
-            return True
-        if origin(frame.f_code.co_filename) is Origin.STDLIB or is_woken_from_outside(self._task):
-            return False
-        on_device = any(lane.queued and lane.ends[-1] != End.FINISHED for lane in history.lanes.values())
-        on_work = ".wait()" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)
-        return on_device or on_work or seen.doing is Doing.BLOCKED
 
     def _failed(self, error: BaseException) -> ThreadState:
         frames = [
@@ -135,9 +126,7 @@ class RankReader:
             lane = CallSequence(group_label(group.group_desc), members, True, 1)
         else:
             return
-        lane.add(
-            shape, 1 + max((lane.numbers[-1] for lane in history.lanes.values()), default=0), End.UNFINISHED
-        )
+        lane.add(shape, 1 + history.newest, End.UNFINISHED)
         history.lanes.setdefault(key, lane)
 
 

@@ -14,7 +14,6 @@ from harness._util import clock, timing
 
 _TASKS = Path("/proc/self/task")
 _FUTEX = {"x86_64": "202", "aarch64": "98"}.get(platform.machine())
-_YIELD = {"x86_64": "24", "aarch64": "124"}.get(platform.machine())
 _FUTEX_PRIVATE = 128
 _BUSY_SHARE = 0.15  # of one core; gloo's idle polling takes about a hundredth
 
@@ -38,15 +37,6 @@ def sleep_of(task: int | None) -> Sleep:
             return Sleep.UNTIL_WOKEN if endless else Sleep.OTHER
         clock.sleep(timing.QUICK_POLL)
     return Sleep.AWAKE
-
-
-def is_woken_from_outside(task: int | None) -> bool:
-    """Whether it is in a plain sleep, or waits for a file, a socket or another process."""
-    try:
-        call = (_TASKS / str(task) / "syscall").read_text().split()[0]
-    except OSError:
-        return False
-    return call not in ("running", "-1", _FUTEX, _YIELD)
 
 
 class NativeThreads:
