@@ -26,7 +26,9 @@ def waits(
         return not (journal.awaits_a_future and may_be_woken)
     if c10d.is_in_a_call(frame):
         return True
-    if not any(lane.queued and End.UNFINISHED in lane.ends for lane in history.lanes.values()):
+    if not any(
+        lane.queued and any(end != End.FINISHED for end in lane.ends) for lane in history.lanes.values()
+    ):
         return threads[0].doing is Doing.BLOCKED and not may_be_woken
     if frame.f_code is getattr(torch.cuda.synchronize, "__code__", None):
         return True

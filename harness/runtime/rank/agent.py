@@ -30,7 +30,7 @@ from harness.intercept.delays import Delays
 from harness.intercept.lazy import LazyGroups
 from harness.runtime import backends, pickling
 from harness.runtime.local.wire import Channel, Outbox
-from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Unhandled
+from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Stepped, Unhandled
 from harness.runtime.options import Options
 from harness.runtime.rank import exiting
 from harness.training.rank.observer import Observer
@@ -89,7 +89,18 @@ class Agent:
         for interceptor in filter(None, self._interceptors):
             tap.add(interceptor)
         if self._observer:
+            self._observer.on_step = self._stepped if shim.is_keeping() else None
             self._observer.start()
+
+    def _stepped(self) -> None:
+        """A crash test places each change of a file between two steps."""
+        assert self._observer
+        if not any(isinstance(each, Ordering) for each in self._interceptors):
+            # A lone process may still save on a thread. Until now it could have been only a launcher.
+            self._interceptors.append(ordering := Ordering(f"process {self.pid}", self.rank))
+            tap.add(ordering)
+        shim.note("step", self._observer.steps_taken)
+        self._send(Stepped(self._observer.steps_taken))
 
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failure)

@@ -107,9 +107,8 @@ def test_messages_are_matched_by_pair_and_a_batch_ends_with_its_last_entry(tmp_p
         return entry(number, WORLD, 0, title, done=done) | {"is_p2p": True, "p2p_seq_id": batch}
 
     ended = [message(0, "send 0->1", 1), message(1, "coalesced", 1, done=True)]
-    status, found = answer(
-        write(tmp_path, pair([*ended, message(2, "recv 0<-1", 2)], [message(0, "recv 1<-0", 1)]))
-    )
+    other = [message(0, "recv 1<-0", 1, done=True), message(1, "recv 1<-0", 2)]
+    status, found = answer(write(tmp_path, pair([*ended, message(2, "recv 0<-1", 2)], other)))
     assert (status, found["verdict"]) == (1, "deadlock")
     assert "send" not in found["report"]
 
