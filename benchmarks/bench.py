@@ -15,9 +15,10 @@ import psutil
 import torch
 import torch.distributed as dist
 from audit import auditing
+from commands import crashing, wrapping
 from emulation import emulating
 from floor import empty_hook, microseconds_a_collective, noting_hook
-from stalls import attaching, explaining
+from stalls import attaching, explaining, polling
 from targets import meets
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -142,15 +143,15 @@ def scaling(full):
     )
 
 
-def on_and_off(measure):
-    """With the watch on and off. Each pair is taken back to back, so that drift falls on both."""
-    pairs = [(measure(watch=True), measure(watch=False)) for _ in range(PAIRS)]
+def on_and_off(measure, **switched_off):
+    """Each pair is taken back to back, so that drift falls on both."""
+    pairs = [(measure(), measure(**switched_off)) for _ in range(PAIRS)]
     off = statistics.median(off for _, off in pairs)
     return off + statistics.median(on - off for on, off in pairs), off
 
 
 def watching(full):
-    on, off = on_and_off(functools.partial(seconds, train, 5, world_size=4))
+    on, off = on_and_off(functools.partial(seconds, train, 5, world_size=4), watch=False)
     print(f"an FSDP2 training test: {on:.3f} s watched, {off:.3f} s not")
     yield meets("added by the watch", 100 * (on / off - 1), 10, "%")
     for size in 1, 2:  # with more ranks than cores, each would also wait out its peers' overhead
@@ -164,6 +165,12 @@ def watching(full):
         print(f"an all_reduce in a world of {size}: {bare:.0f} us")
         print(f"       added by an empty hook: {empty:.0f} us; by one that reads the call: {noting:.0f} us")
         yield meets("added by the watch", watched, 100, " us")
+
+
+def watching_files(full):
+    on, off = on_and_off(functools.partial(seconds, train, 5, world_size=4), file_races="off")
+    print(f"an FSDP2 training test: {on:.3f} s with its files watched, {off:.3f} s without")
+    yield meets("added by the watch on files", 100 * (on / off - 1), 2, "%")
 
 
 def verdicts(full):
@@ -191,7 +198,11 @@ def main():
             emulating,
             auditing,
             attaching,
+            polling,
             explaining,
+            wrapping,
+            watching_files,
+            crashing,
         )
     }
     parser = argparse.ArgumentParser(description=__doc__)

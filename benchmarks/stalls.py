@@ -1,6 +1,7 @@
 """What `attach` costs a healthy job, and how `explain` scales beside torch's own torchfrtrace."""
 
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -8,17 +9,20 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
 import torch
+import torch.distributed as dist
 from targets import meets
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import harness
+from harness.hangs.live.board import Board
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.support.dumps import hsdp, write
 
-CALLS, CULPRIT = 2000, 11
+CALLS, CULPRIT, RANKS = 2000, 11, 4096
 TORCHFRTRACE = "torch.distributed.flight_recorder.fr_trace"  # nox shares torch, but not its scripts
 
 
@@ -46,6 +50,31 @@ def attaching(full):
     yield meets("added by attach", 100 * (statistics.median(on / off for on, off in pairs) - 1), 2, "%")
 
 
+def polling(full):
+    """The store's share of a core while 4,096 ranks poll it, each through a client of its own."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    serve = (
+        "import torch.distributed as d; s = d.TCPStore('127.0.0.1', 0, None, True); print(s.port); input()"
+    )
+    with subprocess.Popen(
+        [sys.executable, "-uc", serve], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as server:
+        job = dist.TCPStore("127.0.0.1", int(server.stdout.readline()))
+        boards = [Board(job, RANKS) for _ in range(RANKS)]
+        for board in boards:
+            board.read(is_stalled=False)
+        used, start = sum(psutil.Process(server.pid).cpu_times()[:2]), time.perf_counter()
+        for turn, board in enumerate(boards * 5, 1):
+            time.sleep(max(0, start + turn * board.period / RANKS - time.perf_counter()))
+            board._asked_at = -board.period
+            board.read(is_stalled=False)
+        used, taken = sum(psutil.Process(server.pid).cpu_times()[:2]) - used, time.perf_counter() - start
+        assert not any(board.lost for board in boards)
+        server.communicate(b"\n")
+    print(f"{RANKS} ranks ask the store {5 * RANKS / taken:.0f} times a second")
+    yield meets("of one core, in the store", 100 * used / taken, 5, "%")
+
+
 def measured(*command):
     """Its seconds, its peak megabytes and its output."""
     start = time.perf_counter()
@@ -69,6 +98,6 @@ def explaining(full):
                     *[line for line in said.splitlines() if "Culprit" in line or "Not all" in line][:4],
                     sep="\n",
                 )
-                yield meets("explain / torchfrtrace, at 256 ranks", taken[size] / peer, 1)
+                yield meets("explain / torchfrtrace, at 256 ranks", taken[size] / peer, 0.04)
     yield meets("time for each rank, at 4,096 / at 1,024", taken[4096] / taken[1024] / 4, 1.25)
     yield meets("memory at 4,096 ranks", megabytes, 2000, " MB")

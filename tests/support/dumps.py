@@ -72,3 +72,59 @@ def write(folder, dumps, suffix=""):
         data = json.dumps(dump).encode() if suffix == ".json" else pickle.dumps(dump, protocol=2)
         (folder / f"nccl_trace_rank_{rank}{suffix}").write_bytes(data)
     return folder
+
+
+class Recorder:
+    """One rank's Flight Recorder, with the counters and the batches of ProcessGroupNCCL."""
+
+    def __init__(self, rank, groups):
+        """`groups` has the members of each, the world first."""
+        self.rank, self.groups, self.entries = rank, groups, []
+        self.own = [number for number, members in enumerate(groups) if rank in members]
+        self.counts = {number: {"collective_seq_id": 0, "p2p_seq_id": 0} for number in self.own}
+        self.statuses = {number: {"enqueued": -1, "completed": -1} for number in self.own}
+
+    def _add(self, group, title, size, done, is_p2p):
+        made = entry(len(self.entries), ("0", "default_pg"), 0, title, size, 10 + group, done)
+        named = {"pg_id": self.own.index(group), "process_group": (str(group), self._description(group))}
+        self.entries.append(made | named | self.counts[group] | {"is_p2p": is_p2p})
+
+    def _description(self, group):
+        return f"group_{group}" if group else "default_pg"
+
+    def _count(self, group, counter, done):
+        self.counts[group][counter] += 1
+        self.statuses[group] |= dict.fromkeys(
+            ["enqueued", "completed"] if done else ["enqueued"], self.counts[group][counter]
+        )
+
+    def collective(self, group, op="all_reduce", size=4, done=True):
+        self._count(group, "collective_seq_id", done)
+        self._add(group, op, size, done, is_p2p=False)
+
+    def messages(self, group, parts, batched=False, done=True):
+        """Each part is "send" or "recv", the peer and the size."""
+        self._count(group, "p2p_seq_id", done)
+        place = self.groups[group].index
+        for op, peer, size in parts:
+            title = f"{op} {place(self.rank)}{'->' if op == 'send' else '<-'}{place(peer)}"
+            self._add(group, title, size, done and not batched, is_p2p=True)
+            if batched:
+                maker = {"name": "batch_isend_irecv", "filename": f"{_TORCH}/distributed_c10d.py", "line": 1}
+                self.entries[-1]["frames"] = [maker, *self.entries[-1]["frames"]]
+        if batched:
+            self._add(group, "coalesced", 0, done, is_p2p=True)
+
+    def dump(self, only_active=False, ring=2000):
+        config = {
+            str(number): {"name": str(number), "desc": self._description(number), "ranks": str(members)}
+            for number, members in enumerate(self.groups)
+            if number in self.own
+        }
+        status = {
+            str(self.own.index(number)): {f"last_{key}_collective": str(value) for key, value in each.items()}
+            for number, each in self.statuses.items()
+            if each["enqueued"] > 0
+        }
+        kept = [each for each in self.entries[-ring:] if not (only_active and each["state"] == "completed")]
+        return {"version": "2.10", "pg_config": config, "pg_status": status, "entries": kept}
