@@ -43,13 +43,19 @@ class Layout:
         self._roles: dict[int, dict[str, Role]] = defaultdict(dict)
         self._exchanges: dict[Ranks, set[str]] = defaultdict(set)
         self._contexts: list[Ranks] = []
+        self._shown: set[tuple[int, str, bool]] = set()
         self._steps = 0
 
     def learn(self, snapshots: Snapshots) -> None:
         self._steps += 1
-        is_known = all(each.roles.keys() <= self._roles[rank].keys() for rank, each in snapshots.items())
-        if is_known and self._steps > _STEPS_TO_LEARN:
+        shown = {
+            (rank, name, role.reached)
+            for rank, each in snapshots.items()
+            for name, role in each.roles.items()
+        }
+        if shown <= self._shown and self._steps > _STEPS_TO_LEARN:
             return
+        self._shown |= shown
         for rank, snapshot in snapshots.items():
             self._roles[rank] |= snapshot.roles
             self.pipelines = merged([*self.pipelines, (rank, *snapshot.stage_peers)])
@@ -89,13 +95,16 @@ class Layout:
                 if weight.varies and not snapshot.roles[name].may_be_split:
                     starts[snapshot.roles[name].model].append(weight.digest)
             models = {model: hash(tuple(digests)) for model, digests in starts.items()}
-            dataset = _shared_dataset(snapshot)
+            everything, dataset = hash(tuple(models.values())) if models else None, _shared_dataset(snapshot)
             for name, weight in weights.items():
                 role, gradient = snapshot.roles[name], snapshot.marks.get(Key(GRADIENT, name))
+                if role.held and not (role.reached or gradient):
+                    continue  # its first use may show it to be an expert
                 clues: dict[str, Hashable] = {}
                 if not role.may_be_split:
                     # Ones and zeros say nothing for themselves, so they go by the rest of their model.
-                    clues["start"] = weight.digest if weight.varies else models.get(role.model)
+                    rest = models.get(role.model, everything if role.held else None)
+                    clues["start"] = weight.digest if weight.varies else rest
                     clues["sampler"] = dataset if role.model else None
                 if gradient and gradient.varies:
                     is_enough = role.is_matrix and not role.may_be_split

@@ -137,6 +137,15 @@ def uneven_inputs_under_join():
         train(model, batches=[*loader()][: 3 + dist.get_rank()])
 
 
+def uneven_inputs_under_join_with_zero():
+    from torch.distributed.algorithms.join import Join
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    optimizer = ZeroRedundancyOptimizer((model := ddp()).parameters(), torch.optim.Adam)
+    with Join([model, optimizer]):
+        train(model, optimizer, [*loader()][: 3 + dist.get_rank()])
+
+
 def compiled():
     train(torch.compile(ddp(), backend="eager"))
 
@@ -165,6 +174,7 @@ HEALTHY = [
     hsdp_in_bf16_with_recomputation,
     fsdp1_flattened,
     uneven_inputs_under_join,
+    uneven_inputs_under_join_with_zero,
     compiled,
     a_closure,
     a_model_for_each_rank,

@@ -195,7 +195,7 @@ class Observer(Interceptor):
 
     def _step(self, optimizer: torch.optim.Optimizer, current: _Open) -> Step:
         stepped = None
-        if current.starts_step:
+        if current.starts_step or not self._work.is_used:
             histories = (each for histories in self._histories.values() for each in histories if each.number)
             stepped = {key for each in histories for key in each.holds}
         return Step(optimizer, current.history.prefix, stepped, self._work, self._models)

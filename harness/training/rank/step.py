@@ -36,7 +36,7 @@ class Work:
 
 
 class Step:
-    """`held` are the optimizer's parts. `rest` are those that none has stepped, and come once in a step."""
+    """`held` are the optimizer's parts. `rest` are those that none has stepped, and come once for each `Work`."""
 
     def __init__(
         self,
@@ -46,10 +46,10 @@ class Step:
         work: Work,
         models: Models,
     ) -> None:
-        """The first optimizer of a step is told what all of them have `stepped` so far."""
-        self.optimizer, self.work, self.is_first = optimizer, work, stepped is not None
+        """The first optimizer after a backward pass is told what all of them have `stepped` so far."""
+        self.optimizer, self.work = optimizer, work
         holders, called = held_by(optimizer), work.called()
-        reached = work.reached() if self.is_first else []
+        reached = work.reached() if stepped is not None else []
         catalogue = models.catalogue(holders, reached, called)
         found = [pair for each in holders for pair in catalogue.parts.get(id(each), ())]
         loose = [each for each in holders if id(each) not in catalogue.parts]  # bare, or master copies
@@ -131,7 +131,8 @@ class Step:
             may_be_split = part.private or traffic.may_split(part)
             assumed: Ranks = ()
             if not part.axes and not may_be_split:
-                if model in self.trained or (reached and shares_an_optimizer):
+                is_used = reached or not holder.requires_grad or holder.grad is not None
+                if (is_used and model in self.trained) or (reached and shares_an_optimizer):
                     assumed = tuple(sorted(spanned.union(self.data_peers, self.tensor_peers)))
                 elif reached and held and holder.numel() == 1:  # such as a temperature with its own optimizer
                     assumed = last_data_peers

@@ -41,7 +41,7 @@ class _ReplicaRule(TeamRule):
 
 def _place(snapshot: Snapshot, key: Key) -> object:
     """A gradient that is missing where the optimizer wants one counts as a value."""
-    if key.kind != GRADIENT:
+    if key.kind != GRADIENT or snapshot.joins:  # a rank that has joined steps ZeRO with none
         return (mark := snapshot.marks.get(key)) and mark.place
     mark = snapshot.marks.get(key) or snapshot.marks.get(Key(WEIGHT, key.name))
     return mark.place if mark and snapshot.roles[key.name].held else None
@@ -111,8 +111,8 @@ class ReducedGradients(_ReplicaRule):
     def _advice(self, step: TeamStep, key: Key, sides: list[Ranks]) -> str:
         if sides[1][0] in group_of(sides[0][0], step.layout.tensor_groups):
             return (
-                "These are tensor-parallel ranks, which each work it out for themselves. Look for dropout "
-                "with a different seed on each, or for a layer that sees only part of the sequence."
+                "These are tensor-parallel ranks, which each work it out for themselves. Look for a model or "
+                "dropout with a different seed on each, or for a layer that sees only part of the sequence."
             )
         if len({len(step.snapshots[side[0]].fed) for side in sides}) > 1:
             return (

@@ -11,8 +11,16 @@ from harness.training.rules.rule import Fault, RankRule, TeamRule, TeamStep
 from harness.training.snapshot import Snapshot
 
 _FLOAT32 = 2.0**-23
-_STALE = "The optimizer was made before the model was sharded, moved, copied or changed. Make it afterwards."
+_STALE = (
+    "The optimizer was given another model's parameters, or was made before the model was sharded, moved, "
+    "copied or changed. Make it afterwards."
+)
 _MOST_BAD_STEPS = 16  # that a search for a learning rate, or a loop that rolls back, may take with NaN
+
+
+def _owned(rank: int, snapshot: Snapshot, name: str) -> tuple[int | None, str]:
+    """Ranks may share the optimizer's work on a parameter out, but stages may only share its name."""
+    return rank if snapshot.stage_peers else None, name
 
 
 class LiveParameters(RankRule):
@@ -33,7 +41,7 @@ class LiveParameters(RankRule):
 class _Orphan:
     first: Snapshot
     digest: int
-    steps: int = 1
+    last_step: int
 
 
 class TrainedParameters(RankRule):
@@ -50,19 +58,19 @@ class TrainedParameters(RankRule):
         self.checked, self._steps = True, max(self._steps, snapshot.step)
         for name, role in snapshot.roles.items():
             weight, orphan = snapshot.marks.get(Key(WEIGHT, name)), self._orphans.get((rank, name))
-            if role.held:  # ranks may share the optimizer's work out, but stages may only share a name
-                self._trained.add((rank if snapshot.stage_peers else None, name))
+            if role.held:
+                self._trained.add(_owned(rank, snapshot, name))
             elif weight and orphan:
-                orphan.steps += 1
+                orphan.last_step = snapshot.step
                 self._trained.update([(rank, name)] if weight.digest != orphan.digest else [])
             elif weight and role.orphan and not (snapshot.has_masters and weight.epsilon > _FLOAT32):
-                self._orphans[rank, name] = _Orphan(snapshot, weight.digest)
+                self._orphans[rank, name] = _Orphan(snapshot, weight.digest, snapshot.step)
         return ()
 
     def end(self) -> Iterator[Fault]:
         for (rank, name), orphan in self._orphans.items():
             first = orphan.first
-            could_change = orphan.steps > (2 if first.has_masters else 1)
+            could_change = orphan.last_step - first.step > (1 if first.has_masters else 0)
             if self._trained & {(rank, name), (None, name)}:
                 continue
             if could_change or (self._steps == 1 and not first.has_masters):
@@ -134,7 +142,7 @@ class ChangingWeights(TeamRule):
         self._used: dict[int, set[str]] = defaultdict(set)  # by rank, the weights that backward has reached
         self._digests: dict[tuple[int, Key], int] = {}
         self._changed: set[Key] = set()  # from one step to another, on any rank
-        self._moves: Counter[str] = Counter()  # the most steps of one rank that have changed it
+        self._moves: Counter[tuple[int | None, str]] = Counter()  # the steps that have changed it
         self._steps = 0
 
     def step(self, step: TeamStep) -> tuple[()]:
@@ -148,7 +156,7 @@ class ChangingWeights(TeamRule):
                     if self._digests.setdefault((rank, key), mark.digest) != mark.digest:
                         self._changed.add(key)
                 elif key.kind == UPDATED and mark.digest != marks[Key(WEIGHT, key.name)].digest:
-                    moved.add(key.name)
+                    moved.add(_owned(rank, snapshot, key.name))
             self._used[rank].update(name for name, role in snapshot.roles.items() if role.reached)
         self._moves.update(moved)
         return ()
@@ -161,7 +169,7 @@ class ChangingWeights(TeamRule):
 
     def _problem(self, rank: int, first: Snapshot, last: Snapshot) -> tuple[str, str] | None:
         held = [name for name, role in last.roles.items() if role.held]
-        moves = max((self._moves[name] for name in held), default=0)
+        moves = max((self._moves[_owned(rank, last, name)] for name in held), default=0)
         if not moves:
             is_used = last.has_masters or self._used[rank].intersection(held)
             advice = self._why_still(first, last, held) if is_used else None

@@ -90,7 +90,6 @@ def master_weights(variant):
     has_masters = not variant.endswith("16")
     masters = [nn.Parameter(each.detach().float()) if has_masters else each for each in model.parameters()]
     if variant == "rate_too_small_for_bf16":
-        masters = [each for each in masters if each.ndim == 2]
         for each in model.parameters():
             each.data.clamp_(0.01, 1)
     optimizer = torch.optim.Adam(masters, 1e-6 if "small" in variant else 0.01)

@@ -160,7 +160,7 @@ def augmentation(variant):
     "several_critic_steps",
     "gradient_penalty",
     critic_not_wrapped="reduced-gradients",
-    both_optimizers_hold_the_generator="trained-parameters",
+    both_optimizers_hold_the_generator="live-parameters trained-parameters",
     generator_never_cleared="cleared-gradients",
     weights_clipped_on_rank_0="equal-weights",
 )
