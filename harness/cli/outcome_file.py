@@ -43,7 +43,8 @@ def _job(rehearsal: Rehearsal, job: JobResult) -> dict[str, Any]:
         "ranks": outcome.world_size,
         "nodes": job.nodes,
         "ending": rehearsal.ending(job),
-        "peak_memory": outcome.peak_memory,
+        "peak_memory": {rank: usage.allocated for rank, usage in outcome.peak_memory.items()},
+        "peak_reserved_memory": {rank: usage.reserved for rank, usage in outcome.peak_memory.items()},
         "remarks": outcome.remarks,
         "fault": {"kind": job.fault_name, "report": outcome.report()}
         if job in rehearsal.at_fault()

@@ -1,8 +1,10 @@
 """The last words of `run` and `exec`: what was seen and checked, and then what is wrong."""
 
-from harness._util.wording import counted, in_units, listed, name_ranks, rank_table
+from harness._util.wording import counted, listed, name_ranks
+from harness.emulation import usage
 from harness.files import shim
 from harness.runtime import backends
+from harness.runtime.options import Options
 from harness.runtime.rehearsal import JobResult, Rehearsal
 
 _MOST_JOBS = 8
@@ -31,11 +33,11 @@ def _seen(rehearsal: Rehearsal) -> list[str]:
     if rehearsal.options.file_races != "off" and (problem := shim.problem()):
         lines.append(f"Races on files were not looked for, as {problem}.")
     for number, job in list(enumerate(jobs, 1))[-_MOST_JOBS:]:
-        lines += [f"Job {number}, {job.title}: {rehearsal.ending(job)}.", *_details(job)]
+        lines += [f"Job {number}, {job.title}: {rehearsal.ending(job)}.", *_details(job, rehearsal.options)]
     return lines
 
 
-def _details(job: JobResult) -> list[str]:
+def _details(job: JobResult, options: Options) -> list[str]:
     outcome, lines = job.outcome, []
     if job.world and outcome.groupless and not outcome.error():
         is_all = len(outcome.groupless) == outcome.world_size
@@ -44,8 +46,6 @@ def _details(job: JobResult) -> list[str]:
         if outcome.backend == "gloo":
             lines.append("If it looked for a GPU and found none, try --backend emulated.")
     if outcome.peak_memory:
-        peaks = {rank: [in_units(size)] for rank, size in sorted(outcome.peak_memory.items())}
-        lines.append(
-            f"Peak memory allocated on {backends.named(outcome.backend).label}:\n{rank_table(peaks)}"
-        )
+        per_node = outcome.world_size // job.nodes
+        lines.append(usage.report(outcome.peak_memory, outcome.hosts, options.shapes_only, per_node))
     return lines + outcome.remarks

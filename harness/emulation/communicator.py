@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from harness.emulation import runtime
+from harness._util import timing
+from harness.emulation import absent, devices, graphs, models, runtime
 from harness.emulation.runtime import Collective, StreamOwner, native
 from harness.emulation.workers import run_later
 
-_SPIN_AFTER = 0.1
 _now = partial(time.monotonic)  # apart from the tests' mocks
 _living: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
 
@@ -31,11 +31,15 @@ class Transfer(NamedTuple):
     writes: Sequence[torch.Tensor]
     start: Callable[[Any, list[torch.Tensor], list[torch.Tensor]], Any]
     peer: int | None = None  # of a send or recv, by rank in the group
+    scratch: Sequence[torch.Tensor] = ()  # what ProcessGroupNCCL would allocate for it
 
 
 class Communicator:
-    def __init__(self, store: dist.Store, rank: int, size: int, device: int, timeout: timedelta) -> None:
-        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+    def __init__(
+        self, store: dist.Store, rank: int, members: list[int], device: int, timeout: timedelta
+    ) -> None:
+        self._store, self._rank, self._size, self._timeout = store, rank, len(members), timeout
+        self._here, self._splits, self._buffers = absent.among(members), 0, 0
         self.name = ""
         self.stream = native.new_stream(device)
         self.aborted = False
@@ -49,26 +53,43 @@ class Communicator:
     def create(self) -> None:
         """Blocks until every member has come."""
         node = os.environ.get("NCCL_HOSTID") or f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"
-        gpus = self._meet("gpu", f"{node} {self.stream.device_index}")
+        device = self.stream.device_index
+        devices.make_context(device, runtime.current_line())
+        gpus = self._meet("gpu", f"{node} {(own := devices.visible()[device])}")
         if len(set(gpus)) < len(gpus):
-            first, second = [rank for rank, gpu in enumerate(gpus) if gpus.count(gpu) > 1][:2]
+            first, second = [rank for rank, gpu in zip(self._here, gpus, strict=True) if gpus.count(gpu) > 1][
+                :2
+            ]
             raise dist.DistBackendError(
                 f"NCCL error: invalid usage. Duplicate GPU detected : rank {first} and rank {second} both on "
-                f"emulated CUDA device {gpus[first].split()[-1].decode()}. Give each rank its own, as with "
-                "torch.cuda.set_device(local_rank)."
+                f"emulated CUDA device {gpus[self._here.index(first)].split()[-1].decode()}. Give each rank "
+                "its own, as with torch.cuda.set_device(local_rank)."
             )
-        store = dist.PrefixStore("gloo", self._store)
-        self._gloo = dist.ProcessGroupGloo(store, self._rank, self._size, self._timeout)
+        places = [gpu.decode().rpartition(" ") for gpu in gpus]
+        devices.connected(own, [int(gpu) for host, _, gpu in places if host == node])
+        if devices.counts_overhead and self._size > 1:
+            devices.hold(device, models.COMMUNICATOR)
+            self._buffers = models.COMMUNICATOR
+        store, rank = dist.PrefixStore("gloo", self._store), self._here.index(self._rank)
+        self._gloo = dist.ProcessGroupGloo(store, rank, len(self._here), self._timeout)
+        if len(self._here) < self._size:
+            self._gloo = absent.Partial(self._gloo, self._rank, self._size, self._here)
+
+    def split(self) -> None:
+        """ncclCommSplit, which every member must call."""
+        self._refuse_if_aborted()
+        self._splits += 1
+        self._meet(f"split {self._splits}", "")
 
     def _meet(self, topic: str, word: str) -> list[bytes]:
-        keys, began, spinner = [f"{topic}/{rank}" for rank in range(self._size)], _now(), None
-        self._store.set(keys[self._rank], word)
+        keys, began, spinner = [f"{topic}/{rank}" for rank in self._here], _now(), None
+        self._store.set(f"{topic}/{self._rank}", word)
         try:
             while not self._store.check(keys):
                 self._refuse_if_aborted()
                 if (waited := _now() - began) > self._timeout.total_seconds():
                     raise dist.DistBackendError(f"Timed out in the first use of {self.name}.")
-                spinner = spinner or (native.Spinner() if waited > _SPIN_AFTER else None)
+                spinner = spinner or (native.Spinner() if waited > timing.SPIN_AFTER else None)
                 select.select([], [], [], min(0.0002 + waited / 8, 0.02))
         finally:
             if spinner:
@@ -84,7 +105,7 @@ class Communicator:
         self._refuse_if_aborted()
         if route in self._connected:
             return
-        for other in list(_living):
+        for other in list(_living) if self._size > 1 else ():
             if other is not self and other._latest and not other._tickets[-1].is_known_to_host():
                 runtime.listener.hazard(Collective(op, self.name, runtime.current_line()), other._latest)
         is_collective = route != "pairs"
@@ -105,18 +126,21 @@ class Communicator:
         runtime.stream_owners[self.stream.stream_id] = StreamOwner(group=name)
         starts = [
             partial(start, gloo, [*map(native.on_host, reads)], [*map(native.on_host, writes)])
-            for _, reads, writes, start, _ in transfers
+            for _, reads, writes, start, *_ in transfers
         ]
         reads = [tensor for each in transfers for tensor in each.reads]
         writes = [tensor for each in transfers for tensor in each.writes]
         stream = torch.cuda.current_stream(self.stream.device_index) if inline else self.stream
         native.follow(stream, self.stream)
+        if (graph := graphs.capturing) and native.is_captured(torch.cuda.current_stream(stream.device)):
+            graph.keep(uses := [(each, False) for each in reads] + [(each, True) for each in writes])
+            graph.add(lambda seed: _run(starts, f"{op} on {name}", None), None, uses, self.stream)
         ticket = native.enqueue(stream, op, reads, writes)
         native.follow(self.stream, stream)
         while self._tickets and self._tickets[0].has_finished():
             self._tickets.popleft()
         self._tickets.append(ticket)
-        self._latest = Collective(op, name, runtime.current_line())
+        self._latest = Collective(op, name, runtime.current_line()) if self._size > 1 else None
         run_later(ticket, partial(_run, starts, f"{op} on {name}", done))
         return ticket
 
@@ -126,6 +150,8 @@ class Communicator:
 
     def abort(self) -> None:
         self.aborted = True
+        devices.hold(self.stream.device_index, -self._buffers)
+        self._buffers = 0
         for ticket in list(self._tickets):
             ticket.finish("")
 

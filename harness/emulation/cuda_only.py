@@ -1,36 +1,22 @@
 """Operators that torch uses only on CUDA, or in a way that its CPU kernels refuse, in terms of others."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 
-_aten = torch.ops.aten
+from harness._torch import dispatcher
 
 
-def _widening(op: Any) -> Callable[..., Tensor]:
+def _widening(op: str, rows: Tensor, dim: int, half_to_float: bool) -> Any:
     """Under autocast, CUDA's softmax takes halves and gives floats."""
-
-    def kernel(rows: Tensor, dim: int, half_to_float: bool) -> Tensor:
-        rows = rows.float() if half_to_float else rows
-        result: Tensor = op.out(rows, dim, False, out=rows.new_empty(rows.shape))
-        return result
-
-    return kernel
+    return dispatcher.call_kernel(op, "CPU", rows.float() if half_to_float else rows, dim, False)
 
 
-def _narrowing(op: Any) -> Callable[..., Tensor]:
-    def kernel(gradient: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-        wide: Tensor = op.out(gradient, result, dim, result.dtype, **_out(op, gradient))
-        return wide.to(dtype)
-
-    return kernel
-
-
-def _out(op: Any, like: Tensor) -> dict[str, Tensor]:
-    return {op.out._schema.arguments[-1].name: like.new_empty(like.shape)}
+def _narrowing(op: str, gradient: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Any:
+    return dispatcher.call_kernel(op, "CPU", gradient, result, dim, result.dtype).to(dtype)
 
 
 def _to_dtype(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -157,25 +143,28 @@ def _gru_backward(gradient: Tensor, workspace: Tensor, has_bias: bool) -> tuple[
     return *of_gates, gradient * keep, *(each.sum(0) if has_bias else None for each in of_gates)
 
 
-def _decomposed(name: str) -> Callable[..., Any]:
-    return lambda *args, **kwargs: decomposition_table[getattr(_aten, name).default](*args, **kwargs)
-
-
 # These get device tensors.
 ON_DEVICE: dict[str, Any] = {
-    "aten::_softmax": _widening(_aten._softmax),
-    "aten::_log_softmax": _widening(_aten._log_softmax),
-    "aten::_softmax_backward_data": _narrowing(_aten._softmax_backward_data),
-    "aten::_log_softmax_backward_data": _narrowing(_aten._log_softmax_backward_data),
     "aten::batch_norm_gather_stats_with_counts": _joint_statistics,  # its schema hides what it writes
     "aten::_efficientzerotensor": torch.zeros,  # the CPU's has no memory to lend
-    "aten::_use_cudnn_ctc_loss": lambda *args: False,
-    "aten::_use_cudnn_ctc_loss.Tensor": lambda *args: False,
-    "aten::_fused_rms_norm": _decomposed("_fused_rms_norm"),
-    "aten::_fused_rms_norm_backward": _decomposed("_fused_rms_norm_backward"),
+    **{
+        f"aten::_use_{library}_ctc_loss{overload}": lambda *args: False
+        for library in ("cudnn", "miopen")
+        for overload in ("", ".Tensor")
+    },
+}
+# These get host tensors in the place of a CPU kernel that exists, but does less.
+STAND_INS: dict[str, Any] = {
+    **{op: partial(_widening, op) for op in ("aten::_softmax", "aten::_log_softmax")},
+    **{
+        op: partial(_narrowing, op)
+        for op in ("aten::_softmax_backward_data", "aten::_log_softmax_backward_data")
+    },
 }
 # These become CPU kernels, so their temporaries take no device memory.
 ON_HOST: dict[str, Any] = {
+    "aten::_fused_rms_norm": partial(dispatcher.call_decomposed, "aten::_fused_rms_norm"),
+    "aten::_fused_rms_norm_backward": partial(dispatcher.call_decomposed, "aten::_fused_rms_norm_backward"),
     "aten::mm.dtype": _to_dtype(torch.mm),
     "aten::bmm.dtype": _to_dtype(torch.bmm),
     "aten::addmm.dtype": _to_dtype(torch.addmm),

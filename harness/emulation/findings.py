@@ -1,32 +1,32 @@
 """Tells the emulation whose code is whose, and words what it finds."""
 
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
+from harness._util import places
 from harness._util.calls import group_label
 from harness._util.errors import Finding, GpuWarning, StreamRace
 from harness._util.frames import Origin, Role, origin, roles_of, show_site
 from harness._util.wording import spans
+from harness.emulation import known_races
+from harness.emulation.devices import OWN_GPU_FIX
 from harness.emulation.runtime import Access, Author, Collective, Line, Listener
 
 _TORCH = Path(torch.__file__).parent
-# By the start of a path inside torch. The first that fits counts.
-_PARTS = {
-    Author.WRAPPER: (
-        *("distributed/distributed_c10d", "distributed/c10d_logger", "distributed/_functional_collectives"),
-        *("cuda/", "accelerator/", "_tensor.py", "_ops.py", "utils/_device", "_dynamo/", "_compile.py"),
-    ),
-    Author.PARALLELISM: ("distributed/", "nn/parallel/"),
-    Author.TORCH: ("",),
-}
+# By the start of a path inside torch.
+_PARALLELISM = "distributed/", "nn/parallel/"
+_PASS_CALLS_ON = (
+    "distributed/distributed_c10d",
+    "distributed/c10d_logger",
+    "distributed/_functional_collectives",
+)
 
 
-class Teller(Listener):
-    def __init__(self, tell: Callable[[Finding], None], races: str) -> None:
-        self._tell, self._races = tell, races
+class Reporter(Listener):
+    def __init__(self, tell: Callable[[Finding], None], races: str, ignored: Sequence[str] = ()) -> None:
+        self._tell, self._races, self._ignored = tell, races, ignored
         self._told: set[object] = set()
 
     def author_of(self, file: str) -> Author:
@@ -36,8 +36,9 @@ class Teller(Listener):
             return Author.START
         if Path(file).is_relative_to(_TORCH):
             inside = Path(file).relative_to(_TORCH).as_posix()
-            return next(author for author, starts in _PARTS.items() if inside.startswith(starts))
-        return {Origin.USER: Author.USER, Origin.LIBRARY: Author.LIBRARY}.get(origin(file), Author.WRAPPER)
+            is_parallelism = inside.startswith(_PARALLELISM) and not inside.startswith(_PASS_CALLS_ON)
+            return Author.PARALLELISM if is_parallelism else Author.PLUMBING
+        return {Origin.USER: Author.USER, Origin.LIBRARY: Author.LIBRARY}.get(origin(file), Author.PLUMBING)
 
     def name_group(self, description: str, members: list[int]) -> str:
         return f"{group_label(description)} [{spans(members)}]"
@@ -48,47 +49,45 @@ class Teller(Listener):
         return is_news
 
     def race(self, earlier: Access, later: Access) -> None:
-        is_torchs = _is_torchs_own(earlier, later)
-        if not self._is_news("torch's" if is_torchs else (earlier.line, later.line)):
+        if not self._is_news((earlier.line, later.line)):
             return
-        what, cure = _explain(earlier, later)
-        if is_torchs:
-            cure = "Both sides are inside torch, so your code cannot mend it. No other such race is shown."
-        is_error = self._races == "error" and not is_torchs
-        detail = "\n".join([*_side(earlier), *_side(later), "", cure])
-        self._tell(Finding(StreamRace if is_error else GpuWarning, "StreamRace", what, detail))
+        frames = *earlier.line.frames, *later.line.frames
+        if any(places.matches(self._ignored, file, line) for file, line, _ in frames):
+            return
+        what, fix = _explain(earlier, later)
+        if not (known := known_races.find(earlier, later)):
+            detail = "\n".join([*_side(earlier), *_side(later), "", fix])
+            self._tell(
+                Finding(StreamRace if self._races == "error" else GpuWarning, "StreamRace", what, detail)
+            )
+        elif self._is_news(known[0]):
+            race, site = known
+            detail = f"  {show_site(site)[0]}\n\n{race.cause} Your code cannot fix it, so it is no error."
+            self._tell(Finding(GpuWarning, f"A known race in {race.library}", what, detail))
+
+    def stray(self, device: int, line: Line) -> None:
+        if self._is_news(device):
+            what = f"cuda:{device} is another rank's GPU, but this one puts a CUDA context and tensors there."
+            self._tell(Finding(GpuWarning, "Wrong GPU", what, f"  {_show(line)[0]}\n\n{OWN_GPU_FIX}"))
 
     def hazard(self, first_use: Collective, in_flight: Collective) -> None:
-        if not self._is_news((first_use.group, in_flight.group)):
+        if not self._is_news("hazard"):  # one fix serves for all
             return
         lines = []
         for role, call in ("first use", first_use), ("in flight", in_flight):
-            lines += [f"  {role}  {call.op} on {call.group}", f"{'':13}{_show(call.line)}"]
-        cure = (
+            lines += [
+                f"  {role}  {call.op} on {call.group.rpartition(' [')[0]}",
+                f"{'':13}{_show(call.line)[0]}",
+            ]
+        fix = (
             "NCCL's bug reports tie this to deadlocks. Call harness.warm_up(mesh) as soon as the mesh is "
             "made, or torch.cuda.synchronize() before the first use."
         )
         what = "NCCL would connect one group while another's kernel may be running."
-        self._tell(Finding(GpuWarning, "First-use hazard", what, "\n".join([*lines, "", cure])))
+        self._tell(Finding(GpuWarning, "First-use hazard", what, "\n".join([*lines, "", fix])))
 
     def remark(self, text: str) -> None:
         self._tell(Finding(GpuWarning, "A note", text, ""))
-
-
-def _is_torchs_own(earlier: Access, later: Access) -> bool:
-    """A layer or an optimizer is torch's code too, but it is the user who chooses its stream."""
-    makers = [side.owner.made_at for side in (earlier, later) if side.owner.made_at]
-    return (
-        all(line.by_torch for line in [*makers, earlier.line])
-        and (later.line.by_torch or _in_an_optimizers_step())
-        and (bool(makers) or earlier.line.by_parallelism or later.line.by_parallelism)
-    )
-
-
-def _in_an_optimizers_step() -> bool:
-    """Whoever wrote the optimizer, torch owes it finished gradients."""
-    wrapper = _TORCH / "optim" / "optimizer.py"
-    return any(Path(frame.f_code.co_filename) == wrapper for frame, _ in traceback.walk_stack(None))
 
 
 def _explain(earlier: Access, later: Access) -> tuple[str, str]:
@@ -126,11 +125,14 @@ def _side(access: Access) -> list[str]:
         where = f", on the stream made at {access.owner.made_at}"
     else:
         where = ", on a callback's stream" if access.stream.stream_id else ", on the default stream"
-    freed = ", and then freed" * access.freed
-    return [f"  {_verb(access)[0]:<8} by {access.op}{where}{freed}", f"{'':11}{_show(access.line)}"]
+    if access.freed:
+        where += ", and then freed"
+    return [
+        f"  {_verb(access)[0]:<8} by {access.op}{where}",
+        *(f"{'':11}{line}" for line in _show(access.line)),
+    ]
 
 
-def _show(line: Line) -> str:
-    return (
-        show_site(((line.code.co_filename, line.number, line.code.co_name),))[0] if line.code else str(line)
-    )
+def _show(line: Line) -> list[str]:
+    """The user's line, and then those of the library and of torch that acted for it."""
+    return [show_site((frame,))[0] for frame in line.frames] or [str(line)]

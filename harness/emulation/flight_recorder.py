@@ -12,16 +12,19 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
+from harness._torch import cuda
+from harness._torch.patches.cuda import provide
+from harness._util.frames import Role, mark, roles_of
 from harness.emulation.communicator import Transfer
 
-_OURS = str(Path(__file__).parent)
-_DEFAULT_SIZE = 2000 if torch.__version__ >= "2.11" else 0
+mark(__file__, Role.NATIVE)
+
+_DEFAULT_SIZE = 2000 if cuda.RECORDS_FLIGHTS_BY_DEFAULT else 0
 _now = functools.partial(time.time_ns)  # apart from the tests' mocks
 # c10 has other names than Python for these, and capitalises the rest.
 _SCALARS = {"float32": "Float", "float64": "Double", "float16": "Half", "bfloat16": "BFloat16"}
@@ -60,7 +63,7 @@ class GroupLog:
     """One group's part of the record. It keeps shapes, and never a tensor."""
 
     def __init__(self, group: Any, members: list[int], rank: int, timeout: timedelta) -> None:
-        self.name, self.description, self.members = _name_of(group), group.description, members
+        self.name, self.description, self.members = cuda.name_of_group(group), group.description, members
         self.rank, self.timeout, self.number = rank, timeout, len(_logs)
         self.collectives = self.messages = self.operations = 0
         self.enqueued = self.completed = -1
@@ -90,15 +93,6 @@ class GroupLog:
 
     def _complete(self, entry: _Entry, count: int) -> None:
         entry.completed, self.completed = _now(), count
-
-
-def _name_of(group: Any) -> str:
-    for handle, name in list(torch.distributed.distributed_c10d._world.pg_names.items()):
-        for device in handle._device_types:
-            backend = handle._get_backend(device)
-            if getattr(getattr(backend, "wrapped_pg", backend), "_group", None) is group:
-                return str(name)
-    return ""
 
 
 def _stack() -> list[tuple[CodeType, int]]:
@@ -159,7 +153,7 @@ def _entries(only_active: bool | None) -> list[_Entry]:
 
 def _heading(number: type[int] | type[str]) -> dict[str, Any]:
     return {
-        "version": "2.10" if torch.__version__ >= "2.8" else "2.4",
+        "version": "2.10" if cuda.MODERN_NCCL else "2.4",
         "comm_lib_version": "emulated",
         "pg_config": {
             log.name: {"name": log.name, "desc": log.description, "ranks": str(log.members)} for log in _logs
@@ -175,7 +169,7 @@ def _heading(number: type[int] | type[str]) -> dict[str, Any]:
     }
 
 
-def _dump_nccl_trace(
+def _dump(
     includeCollectives: bool | None = None,
     includeStackTraces: bool | None = None,
     onlyActive: bool | None = None,
@@ -186,7 +180,7 @@ def _dump_nccl_trace(
 
     def frames(entry: _Entry) -> dict[str, Any]:
         stack = [frame(code.co_filename, code.co_name, line or 0) for code, line in entry.stack]
-        return {"frames": [each for each in stack if not each["filename"].startswith(_OURS)]}
+        return {"frames": [each for each in stack if Role.NATIVE not in roles_of(each["filename"])]}
 
     dump = _heading(int)
     if includeCollectives is not False:
@@ -197,7 +191,7 @@ def _dump_nccl_trace(
     return pickle.dumps(dump, protocol=2)
 
 
-def _dump_nccl_trace_json(includeCollectives: bool | None = None, onlyActive: bool | None = None) -> bytes:
+def _dump_as_json(includeCollectives: bool | None = None, onlyActive: bool | None = None) -> bytes:
     dump = _heading(str)
     if includeCollectives is not False and (entries := _entries(onlyActive)):
         dump["entries"] = [_as_dict(entry, 0) for entry in entries]
@@ -205,5 +199,4 @@ def _dump_nccl_trace_json(includeCollectives: bool | None = None, onlyActive: bo
 
 
 def install() -> None:
-    for dump in _dump_nccl_trace, _dump_nccl_trace_json:
-        vars(torch._C._distributed_c10d)[dump.__name__] = dump
+    provide(dump_trace=_dump, dump_trace_as_json=_dump_as_json)

@@ -13,19 +13,26 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness._torch import cuda
+from harness._torch.patches.cuda import provide
 from harness._util import frames
-from harness.emulation import flight_recorder, refusals, runtime, transfers
+from harness.emulation import devices, flight_recorder, refusals, runtime, shapes, transfers
 from harness.emulation.communicator import Communicator, Transfer
 from harness.emulation.runtime import native
 
 frames.mark(__file__, frames.Role.NATIVE)
 
-# From 2.8 a blocking call runs on the current stream and gives no Work, Works hold their tensors,
-# and eager groups serve lone sends.
-_MODERN = torch.__version__ >= "2.8"
 _ROUTES = {"all_reduce": "tree", "barrier": "tree", "send": "pairs", "recv": "pairs"}
 _ROUTES |= dict.fromkeys(("all_to_all", "gather", "scatter"), "all pairs")  # and the rest go round a ring
 Tensors = list[Tensor]
+
+
+def _flat(parts: Tensors) -> Tensors:
+    """newLikeFlat. Uneven parts are sent one by one."""
+    if len({part.shape for part in parts}) > 1:
+        return []
+    with cuda.without_modes():
+        return [parts[0].new_empty(len(parts), *parts[0].shape)]
 
 
 class Options(native.Options):  # type: ignore[misc]
@@ -33,11 +40,13 @@ class Options(native.Options):  # type: ignore[misc]
         super().__init__()
         self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
         self.global_ranks_in_group: list[int] = []
-        self.split_from, self.split_color = None, 0
+        self.split_from: Any = None
+        self.split_color = 0
 
     def __deepcopy__(self, memo: object) -> "Options":
         twin = Options(self.is_high_priority_stream)
-        twin._timeout, twin.global_ranks_in_group = self._timeout, self.global_ranks_in_group
+        cuda.set_timeout(twin, cuda.timeout_of(self))
+        twin.global_ranks_in_group = self.global_ranks_in_group
         return twin
 
 
@@ -47,7 +56,7 @@ class Group:
     def __init__(self, store: dist.Store, rank: int, size: int, options: Options | timedelta | None) -> None:
         self.options = options if isinstance(options, Options) else Options()
         if isinstance(options, timedelta):
-            self.options._timeout = options
+            cuda.set_timeout(self.options, options)
         self._members = list(self.options.global_ranks_in_group or range(size))
         # On torch 2.7, the groups of one split have one name, and so one store.
         self._store, self._rank, self._size = (
@@ -55,13 +64,13 @@ class Group:
             rank,
             size,
         )
-        self._timeout, self.description = self.options._timeout, ""
+        self.description = ""
         self._communicators: dict[tuple[int | None, int], Communicator] = {}  # by lone peer, and by GPU
         self._made: Counter[int | None] = Counter()
         self._batch: list[Transfer] | None = None
         self._eager_device: Any = None
         self._log: flight_recorder.GroupLog | None = None
-        self._batch_waits, self._calls, self._splits = False, 0, 0
+        self._batch_waits, self._calls, self.splits = False, 0, 0
         waits = [os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT") for prefix in ("TORCH_", "")]
         self._blocks_host = "1" in waits
 
@@ -70,15 +79,17 @@ class Group:
             pair = None if peer is None else sorted({self._rank, peer})
             self._made[peer] += 1
             store = dist.PrefixStore(f"{pair}/{self._made[peer]}", self._store)
-            rank, size = (pair.index(self._rank), len(pair)) if pair else (self._rank, self._size)
-            self._communicators[peer, device] = Communicator(store, rank, size, device, self._timeout)
+            rank = pair.index(self._rank) if pair else self._rank
+            members = [self._members[each] for each in pair] if pair else self._members
+            timeout = cuda.timeout_of(self.options)
+            self._communicators[peer, device] = Communicator(store, rank, members, device, timeout)
         return self._communicators[peer, device]
 
     def _issue(self, transfer: Transfer, options: Any = None, peer: int | None = None) -> Any:
         communicator = self._communicator([*transfer.reads, *transfer.writes][0].device.index, peer)
         communicator.name = runtime.listener.name_group(self.description, self._members)
         communicator.connect(transfer.op, _ROUTES.get(transfer.op, "ring"))
-        waits = _MODERN and not getattr(options, "asyncOp", True)
+        waits = cuda.MODERN_NCCL and not getattr(options, "asyncOp", True)
         if self._batch is not None:
             self._batch.append(transfer)
             self._batch_waits = waits
@@ -87,10 +98,13 @@ class Group:
 
     def _launch(self, communicator: Communicator, batch: list[Transfer], waits: bool, batched: bool) -> Any:
         self._calls += 1
-        self._log = self._log or flight_recorder.GroupLog(self, self._members, self._rank, self._timeout)
+        timeout = cuda.timeout_of(self.options)
+        self._log = self._log or flight_recorder.GroupLog(self, self._members, self._rank, timeout)
+        if shapes.is_on:
+            batch = [each if each.start is transfers.to_self else transfers.on_shapes(each) for each in batch]
         ticket, op = communicator.enqueue(batch, self._log.record(batch, batched), waits), batch[0].op
-        tensors = [tensor for each in batch for tensor in (*each.reads, *each.writes)]
-        stashes = waits or (_MODERN and op not in ("send", "recv"))
+        tensors = [tensor for each in batch for tensor in (*each.reads, *each.writes, *each.scratch)]
+        stashes = waits or (cuda.MODERN_NCCL and op not in ("send", "recv"))
         for tensor in () if stashes else tensors:
             tensor.record_stream(communicator.stream)
         outputs = [tensor for each in batch for tensor in each.writes or each.reads]
@@ -150,7 +164,8 @@ class Group:
         refusals.contiguous(refusals.only(inputs))
         refusals.one_for_each(outputs[0], self._size)
         refusals.whole_and_part(outputs[0][self._rank], inputs[0], 1)
-        return self._issue(Transfer("all_gather", inputs, outputs[0], transfers.all_gather), options)
+        transfer = Transfer("all_gather", inputs, outputs[0], transfers.all_gather, scratch=_flat(outputs[0]))
+        return self._issue(transfer, options)
 
     def _allgather_base(self, output: Tensor, part: Tensor, options: Any) -> Any:
         refusals.contiguous(part, output)
@@ -170,7 +185,9 @@ class Group:
         refusals.whole_and_part(inputs[0][self._rank], outputs[0], 1)
         refusals.reduction(options.reduceOp, outputs[0])
         start = partial(transfers.reduce_scatter, options.reduceOp, True)
-        return self._issue(Transfer("reduce_scatter", inputs[0], outputs, start), options)
+        return self._issue(
+            Transfer("reduce_scatter", inputs[0], outputs, start, scratch=_flat(inputs[0])), options
+        )
 
     def _reduce_scatter_base(self, output: Tensor, whole: Tensor, options: Any) -> Any:
         return self.reduce_scatter_tensor_coalesced([output], [whole], options)
@@ -236,14 +253,14 @@ class Group:
             raise dist.DistBackendError(
                 f"NCCL error: invalid usage. Rank {self._rank} cannot {op} with {peer}."
             )
-        if self._batch is not None or (_MODERN and self._eager_device is not None):
+        if self._batch is not None or (cuda.MODERN_NCCL and self._eager_device is not None):
             return self._issue(Transfer(op, reads, writes, partial(getattr(transfers, op), peer), peer))
         start = partial(getattr(transfers, op), int(peer > self._rank))
         return self._issue(Transfer(op, reads, writes, start, peer), peer=peer)
 
     def barrier(self, options: Any) -> Any:
         used = [device for _, device in self._communicators]
-        device = [*options.device_ids, *used, self._members[self._rank] % native.device_count()][0]
+        device = [*options.device_ids, *used, self._members[self._rank] % len(devices.visible())][0]
         start = partial(transfers.all_reduce, dist.ReduceOp(dist.ReduceOp.SUM))
         return self._issue(Transfer("barrier", [], [torch.zeros(1, device=f"cuda:{device}")], start), options)
 
@@ -252,20 +269,28 @@ class Group:
             self._eager_device = device.index
             communicator = self._communicator(device.index)
             communicator.name = runtime.listener.name_group(self.description, self._members)
+            if parent := self.options.split_from:
+                parent.group.take_part_in_split(device)
             communicator.create()
 
+    def take_part_in_split(self, device: torch.device) -> None:
+        self.splits += 1
+        if parent := self._communicators.get((None, device.index)):
+            parent.split()
+
     def split(self, store: dist.Store, ranks: Sequence[int], given: Any) -> Any:
-        self._splits += 1
+        self.take_part_in_split(device := torch.device("cuda", self._eager_device))
         if self._rank not in ranks:
             return None
         options = self.copy_options()
-        options._timeout, options.global_ranks_in_group = (
-            given._timeout,
-            [self._members[rank] for rank in ranks],
-        )
+        cuda.set_timeout(options, cuda.timeout_of(given))
+        options.global_ranks_in_group = [self._members[rank] for rank in ranks]
         part = native.ProcessGroupNCCL(store, ranks.index(self._rank), len(ranks), options)
-        part._group.connect_eagerly(torch.device("cuda", self._eager_device))
+        part.group.connect_eagerly(device)
         return part
+
+    def is_connected(self) -> bool:
+        return bool(self._communicators)
 
     def copy_options(self) -> Options:
         return copy.deepcopy(self.options)
@@ -277,6 +302,10 @@ class Group:
         for communicator in self._communicators.values():
             communicator.flush()
 
+    def shutdown(self) -> None:
+        self.flush()
+        self.abort()
+
     def abort(self) -> None:
         for communicator in list(self._communicators.values()):
             communicator.abort()
@@ -286,12 +315,8 @@ def install() -> None:
     flight_recorder.install()
     backend = native.ProcessGroupNCCL
     backend.Options, backend.NCCLConfig = Options, SimpleNamespace
-    backend.options = property(lambda self: self._group.options)
-    backend.comm_split_count = lambda self: self._group._splits
-    backend._is_initialized = lambda self: bool(self._group._communicators)
-    backend.perform_nocolor_split = backend._group_start = backend._group_end = lambda *args: None
-    backend._set_default_timeout = lambda self, timeout: setattr(self._group, "_timeout", timeout)
-    c10d: Any = dist.distributed_c10d
-    for module in dist, c10d, torch._C._distributed_c10d:
-        vars(module)["ProcessGroupNCCL"] = backend
-    c10d._NCCL_AVAILABLE, c10d.default_pg_nccl_timeout = True, timedelta(minutes=10)
+    backend.options = property(lambda self: self.group.options)
+    backend.comm_split_count = lambda self: self.group.splits
+    backend.perform_nocolor_split = lambda self, device: self.group.take_part_in_split(device)
+    cuda.give_nccl_backend(backend)
+    provide(nccl_is_built=True, nccl_timeout=timedelta(minutes=10))

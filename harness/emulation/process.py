@@ -2,55 +2,79 @@
 
 import functools
 import os
-import sys
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from harness import emulation
-from harness.emulation import cuda_api, nccl, operators, runtime, unsupported
+from harness._torch import cuda
+from harness._util import timing
+from harness.emulation import (
+    absent,
+    cuda_api,
+    data_parallel,
+    devices,
+    graphs,
+    memory,
+    nccl,
+    operators,
+    peaks,
+    pinned,
+    runtime,
+    shapes,
+    stand_ins,
+    triton_kernels,
+    unsupported,
+)
 from harness.emulation.runtime import Listener, native
 
-CAPACITY = 80 << 30
 USUAL_COUNT = 8  # until `configure`: what a test module sees as it is imported
-_UNSEEDED = 67280421310721  # c10::default_rng_seed_val
+_PARTS = operators, cuda_api, memory, peaks, graphs, pinned, data_parallel, nccl, triton_kernels, stand_ins
+
+
+class Settings(NamedTuple):
+    """The options of a run that have these names."""
+
+    gpu_model: str | None = None
+    gpu_memory: int | None = None
+    stream_races: str = "error"
+    shapes_only: bool = False
+    only_ranks: tuple[int, ...] | None = None
+    memory_snapshot: Any = None
 
 
 @functools.cache
 def install() -> None:
     """For the life of the process. It starts no thread, so the process may still be forked."""
-    if torch.cuda.is_initialized():
-        raise RuntimeError("This process has used a real GPU, so it cannot have emulated ones.")
-    _hide_real_gpus()
-    native.configure(USUAL_COUNT, True)
-    operators.install()
-    cuda_api.install()
-    nccl.install()
-    unsupported.install()
+    if torch.cuda.is_initialized() or not cuda.hide_real_gpus():
+        raise RuntimeError("This process has found a real GPU, so it cannot have emulated ones.")
+    seedings = cuda.early_seedings()
+    native.set_patience(timing.KERNEL_WAITS)
+    for part in *_PARTS, unsupported:
+        part.install()
     emulation.installed = True
     configure(USUAL_COUNT, runtime.listener)
-    if torch._C._get_accelerator().type != "cuda":
+    for seed in seedings:
+        seed()
+    if not cuda.is_the_accelerator():
         raise RuntimeError(f"torch {torch.__version__} did not take the emulated GPUs.")
 
 
-def _hide_real_gpus() -> None:
-    """The driver reads the variable once, so the program cannot bring them back later."""
-    before, os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES"), ""
-    if sys.platform == "linux" and torch.version.cuda and torch._C._cuda_getDeviceCount():
-        raise RuntimeError(
-            f"The CUDA driver has already found the GPUs {before or ''}, so they cannot be hidden."
-        )
-
-
-def configure(count: int, listener: Listener, memory: int | None = None, races: bool = True) -> None:
-    runtime.listener, cuda_api.capacity = listener, memory or CAPACITY
-    native.configure(count, races)
+def configure(count: int, listener: Listener, settings: Any = None, node_folder: str | None = None) -> None:
+    """`node_folder` is shared by the processes of a node, and as old as the run."""
+    settings, runtime.listener = settings or Settings(), listener
     native.forget_error()
-    generators = torch.cuda.default_generators = tuple(map(native.default_generator, range(count)))
-    for device, generator in enumerate(generators):
-        native.usage(device).limit = cuda_api.capacity
-        if generator.initial_seed() == _UNSEEDED:  # as on a GPU, each process has its own
-            generator.seed()
+    native.set_races(settings.stream_races != "off")
+    devices.configure(count, settings.gpu_model, settings.gpu_memory, node_folder)
+    shapes.configure(settings.shapes_only, _start_of_run(node_folder) if settings.shapes_only else 0)
+    absent.configure(getattr(settings, "only_ranks", None))
+    peaks.configure(settings.memory_snapshot)
 
 
-def peak_memory() -> int:
-    return max((int(native.usage(device).highest) for device in range(native.device_count())), default=0)
+def _start_of_run(node_folder: str | None) -> float:
+    if not node_folder:
+        return time.time()
+    os.close(os.open(stamp := Path(node_folder, "began"), os.O_CREAT))  # the first process dates it
+    return stamp.stat().st_mtime

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from harness._util.frames import Site, place
 from harness.emulation import build
 
 
@@ -30,23 +31,31 @@ class Author(IntEnum):
 
     USER = 0
     LIBRARY = 1
-    TORCH = 2
-    PARALLELISM = 3  # the parts of torch that manage streams and collectives for the user
-    WRAPPER = 4  # it only passes a call on, so the call counts as its caller's
-    OBSERVER = 5  # what it reads or waits for must not hide the program's own races
-    START = 6  # of the rank: what lies below it on the stack is not the program's
+    PARALLELISM = 2  # the parts of torch that manage streams and collectives for the user
+    PLUMBING = 3  # the call counts as its caller's
+    OBSERVER = 4  # what it reads or waits for must not hide the program's own races
+    START = 5  # of the rank: what lies below it on the stack is not the program's
+
+
+Place = tuple[CodeType, int]
 
 
 class Line(NamedTuple):
-    code: CodeType | None  # the user's innermost frame, or failing that a library's
-    number: int
-    by_torch: bool  # torch's code made the call, on that line's behalf
-    by_parallelism: bool
+    """The innermost frame of each author, up to the user's."""
+
+    user: Place | None
+    library: Place | None
+    parallelism: Place | None
+    in_backward: bool
+
+    @property
+    def frames(self) -> Site:
+        """The user's first."""
+        places = filter(None, (self.user, self.library, self.parallelism))
+        return tuple((code.co_filename, number, code.co_name) for code, number in places)
 
     def __str__(self) -> str:
-        if self.code is None:
-            return "an unknown line"
-        return f"{self.code.co_filename.removeprefix(f'{Path.cwd()}{os.sep}')}:{self.number}"
+        return place(self.frames)
 
 
 class StreamOwner(NamedTuple):
@@ -73,7 +82,7 @@ class Collective(NamedTuple):
 
 class Listener:
     def author_of(self, file: str) -> Author:
-        return Author.TORCH if Path(file).is_relative_to(Path(torch.__file__).parent) else Author.USER
+        return Author.PLUMBING if Path(file).is_relative_to(Path(torch.__file__).parent) else Author.USER
 
     def name_group(self, description: str, members: list[int]) -> str:
         return f"{description} {members}"
@@ -82,6 +91,9 @@ class Listener:
 
     def hazard(self, first_use: Collective, in_flight: Collective) -> None:
         """NCCL would connect a communicator while another's kernel may be running."""
+
+    def stray(self, device: int, line: Line) -> None:
+        """This rank has used another rank's GPU."""
 
     def remark(self, text: str) -> None:
         print(text, file=sys.stderr)

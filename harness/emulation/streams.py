@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from harness._torch import cuda
 from harness.emulation.runtime import native
 
 
@@ -13,14 +14,12 @@ def index_of(device: Any = None) -> int:
 
 
 class Stream(torch.Stream):
-    priority = 0
-
     def __new__(cls, device: Any = None, priority: int = 0, **known: Any) -> "Stream":
-        torch.cuda._lazy_init()
+        cuda.start()
         return super().__new__(cls, **known or {"device": torch.device("cuda", index_of(device))})
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
+    def __init__(self, device: Any = None, priority: int = 0, **known: Any) -> None:
+        self.priority = min(max(priority, -3), 0)
 
     @property
     def cuda_stream(self) -> int:

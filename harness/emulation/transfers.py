@@ -1,16 +1,25 @@
 """Each of NCCL's operations as calls of gloo. Like NCCL, they see memory in its order, and not shapes."""
 
+import atexit
+import contextlib
+from collections import defaultdict, deque
 from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness._util import timing
 from harness.emulation.communicator import Transfer
+from harness.emulation.runtime import native
 
 _Op: Any = dist.ReduceOp.RedOpType
 Tensors = list[Tensor]
+_SMALL_SEND, _SLOTS = 16384, 8  # NCCL_P2P_LL_THRESHOLD and NCCL_STEPS
+_buffered: dict[tuple[Any, int], deque[Any]] = defaultdict(deque)  # by gloo and peer
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -39,7 +48,7 @@ def _reduced(gloo: Any, values: Tensor, op: Any) -> Tensor:
     if values.dtype == torch.bool:
         values, kind = values.view(torch.uint8), _Op.MAX if kind == _Op.SUM else kind
     if kind == _Op.PREMUL_SUM:
-        values.mul_(factor)
+        values.mul_(native.on_host(factor) if isinstance(factor, Tensor) else factor)
     elif kind == _Op.AVG and values.is_floating_point():
         values.div_(gloo.size())
     options.reduceOp = dist.ReduceOp(_Op.SUM if kind in (_Op.AVG, _Op.PREMUL_SUM) else kind)
@@ -75,7 +84,7 @@ def broadcast(root: int, gloo: Any, reads: Tensors, writes: Tensors) -> Any:
 
 def all_gather_into(gloo: Any, reads: Tensors, writes: Tensors) -> Any:
     # The input may be a part of the output.
-    return gloo._allgather_base(_bytes(writes[0]), _bytes(reads[0]).clone())
+    return gloo.allgather([list(_bytes(writes[0]).tensor_split(gloo.size()))], [_bytes(reads[0]).clone()])
 
 
 def exchange(sent: Sequence[int], expected: Sequence[int], gloo: Any, data: Tensor) -> Tensor:
@@ -119,7 +128,20 @@ def scatter(root: int, gloo: Any, reads: Tensors, writes: Tensors) -> None:
 
 
 def send(peer: int, gloo: Any, reads: Tensors, writes: Tensors) -> Any:
-    return gloo.send([_bytes(reads[0])], peer, 0)
+    """Once a first send has connected the two, a small one waits in the peer's buffer for its receive."""
+    is_connected, waiting = (gloo, peer) in _buffered, _buffered[gloo, peer]
+    if not is_connected or reads[0].nbytes > _SMALL_SEND:
+        return gloo.send([_bytes(reads[0])], peer, 0)
+    waiting.append(gloo.send([_bytes(reads[0]).clone()], peer, 0))
+    return waiting.popleft() if len(waiting) > _SLOTS else None
+
+
+@atexit.register
+def _deliver() -> None:
+    with contextlib.suppress(RuntimeError):
+        for waiting in list(_buffered.values()):
+            while waiting:
+                waiting.popleft().wait(timedelta(seconds=timing.LATE_RECEIVE))
 
 
 def recv(peer: int, gloo: Any, reads: Tensors, writes: Tensors) -> Any:
@@ -132,7 +154,7 @@ def to_self(gloo: Any, reads: Tensors, writes: Tensors) -> None:
 
 def with_own_messages_paired(batch: list[Transfer], rank: int) -> list[Transfer]:
     """gloo cannot send a rank's message to itself."""
-    own = [each for each in batch if each.op in ("send", "recv") and each.start.args == (rank,)]  # type: ignore[attr-defined]
+    own = [each for each in batch if each.op in ("send", "recv") and each.peer == rank]
     sends, receives = ([each for each in own if each.op == op] for op in ("send", "recv"))
     if len(sends) != len(receives):
         raise dist.DistBackendError(
@@ -140,3 +162,24 @@ def with_own_messages_paired(batch: list[Transfer], rank: int) -> list[Transfer]
         )
     copies = [Transfer("send", a.reads, b.writes, to_self) for a, b in zip(sends, receives, strict=True)]
     return [each for each in batch if not any(each is mine for mine in own)] + copies
+
+
+def _meet(transfer_op: str, start: Any, gloo: Any, reads: Tensors, writes: Tensors) -> Any:
+    token = [torch.zeros(1, dtype=torch.uint8)]
+    if transfer_op in ("send", "recv"):
+        return start(gloo, token, token) if start.func is recv else gloo.send(token, *start.args, 0)
+    return gloo.allreduce(token, dist.AllreduceOptions())
+
+
+def on_shapes(transfer: Transfer) -> Transfer:
+    """A large one still meets its peers, but moves one byte. Every member must come to the same choice."""
+    tensors = [*transfer.reads, *transfer.writes]
+    is_float = tensors[0].is_floating_point()
+    if transfer.op == "all_to_all":
+        is_large = is_float
+    else:
+        is_large = any(native.is_large(each.nbytes, each.dtype) for each in tensors)
+    if is_large or is_float or any(native.is_made_up(each.untyped_storage()) for each in tensors):
+        for tensor in transfer.writes:
+            native.make_up(tensor)
+    return transfer._replace(start=partial(_meet, transfer.op, transfer.start)) if is_large else transfer

@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
-_IDLE_SECONDS = 5.0
-_EXIT_SECONDS = 2.0  # work that takes longer is taken to be stuck
+from harness._util import timing
+from harness.emulation.runtime import native
+from harness.emulation.unsupported import refuse
+
 _NAME = "mesh-harness GPU"
 _queues: dict[int, queue.SimpleQueue[tuple[Any, Callable[[], object]] | None]] = {}
 _lock = threading.Lock()
@@ -23,6 +25,21 @@ def run_later(ticket: Any, work: Callable[[], object]) -> None:
             _queues[ticket.queue] = queue.SimpleQueue()
             threading.Thread(target=_serve, args=(ticket.queue,), name=_NAME, daemon=True).start()
         _queues[ticket.queue].put((ticket, work))
+
+
+def run_now(name: str, device: torch.device, work: Callable[[], tuple[Any, Any, Any]]) -> Any:
+    """A kernel in Python, on this thread. It gives its result, and the tensors that it read and wrote."""
+    stream = torch.cuda.current_stream(device)
+    if native.is_captured(stream):
+        refuse(f"{name} in a CUDA graph")
+    native.catch_up(stream)
+    was_inside = native.set_inside_kernel(True)
+    try:
+        result, reads, writes = work()
+    finally:
+        native.set_inside_kernel(was_inside)
+    native.enqueue(stream, name, reads, writes).finish("")
+    return result
 
 
 def _serve(number: int) -> None:
@@ -37,7 +54,7 @@ def _serve(number: int) -> None:
 
 def _run_next(number: int) -> bool:
     try:
-        queued = _queues[number].get(timeout=_IDLE_SECONDS)
+        queued = _queues[number].get(timeout=timing.STREAM_IDLE)
     except queue.Empty:
         return False
     if queued:
@@ -61,7 +78,7 @@ def _stop() -> None:
     with _lock:
         for waiting in _queues.values():
             waiting.put(None)
-    deadline = time.monotonic() + _EXIT_SECONDS
+    deadline = time.monotonic() + timing.STREAM_EXIT
     for thread in threading.enumerate():
         if thread.name == _NAME:
             thread.join(max(deadline - time.monotonic(), 0))

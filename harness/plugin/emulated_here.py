@@ -8,6 +8,7 @@ from collections.abc import Generator
 import pytest
 
 from harness._util.errors import BackendUnavailable, Finding, RunError
+from harness.emulation import disregard_visible_devices
 from harness.runtime import backends
 from harness.runtime.caller import current
 from harness.runtime.options import Options
@@ -22,6 +23,7 @@ class EmulatedHere:
             self._backend.refuse(1, share_gpu=False)
         except BackendUnavailable as error:
             raise pytest.UsageError(f"mesh-harness: {error}") from None
+        disregard_visible_devices()
         self._backend.set_up(options, self._findings.append)
 
     def pytest_report_header(self) -> str:

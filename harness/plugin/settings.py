@@ -1,6 +1,6 @@
-"""The plugin's flags and ini settings. Those of a run come from `launch.options`."""
+"""The plugin's flags and ini settings. Those of a run come from `runtime.options`."""
 
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 
@@ -19,7 +19,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         else:
             metavar, action = "DIR" if kind.per_run else kind.metavar, "append" if kind.adds_up else "store"
             add(flag, action=action, type=kind.parse, metavar=metavar, help=text)
-        parser.addini(_key(option), text, "bool" if kind is SWITCH else "args" if kind.adds_up else None)
+        ini_type: Literal["bool", "args", "string"] = "args" if kind.adds_up else "string"
+        if kind is SWITCH:
+            ini_type = "bool"
+        parser.addini(_key(option), text, ini_type)
     strict = "Under auto, stop if there is an NVIDIA device that torch cannot use."
     add("--ranks-strict-gpu", action="store_true", help=strict)
     parser.addini("ranks_strict_gpu", strict, type="bool", default=False)

@@ -4,6 +4,7 @@ import signal
 from enum import Enum
 from typing import Any, NamedTuple
 
+from harness.emulation.usage import Usage
 from harness.runtime.options import Options
 
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGIO)  # one that programs do not use
@@ -122,5 +123,5 @@ class Stepped(NamedTuple):
 
 class Done(NamedTuple):
     value: bytes | None  # pickled; None after a failure
-    peak_memory: int | None = None
+    peak_memory: Usage | None = None
     made_a_group: bool = True

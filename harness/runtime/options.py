@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypedDict
 
 from harness._util import places
+from harness.emulation.models import MODELS
 from harness.runtime import backends
 from harness.training import MOST_STEPS, Request
 from harness.training.rules import RULES
@@ -60,6 +61,7 @@ _SIZE = Kind(
     'a number of bytes above 0, or a size such as "80GB" or "512MiB"',
     lambda n: _is_a(n, int) and n > 0,
 )
+_MODEL = _one_of(*MODELS)._replace(metavar="NAME")
 _JSON_FILE = Kind(metavar="FILE", per_run=".json")
 _FOLDER = Kind(str, "FOLDER", "a folder's path", lambda path: isinstance(path, str | os.PathLike), per_run="")
 _STEPS = Kind(int, "N", f"from 1 to {MOST_STEPS}", lambda n: _is_a(n, int) and 1 <= n <= MOST_STEPS)
@@ -117,6 +119,15 @@ class Settings(TypedDict, total=False):
     ]
     gpu_memory: Annotated[
         int | float | str | None, _About(None, _SIZE, "The most that a rank may allocate on a GPU.")
+    ]
+    gpu_model: Annotated[
+        str | None, _About(None, _MODEL, "The card that emulated GPUs pose as, such as H100 or A100-40GB.")
+    ]
+    shapes_only: Annotated[
+        bool, _About(False, SWITCH, "Give large tensors shapes and no data, to see whether the job fits.")
+    ]
+    memory_snapshot: Annotated[
+        _Path, _About(None, _FOLDER, "Write each rank's memory here, for torch's viewer.", replayed=False)
     ]
     stream_races: Annotated[
         str, _About("error", _one_of("error", "warn", "off"), "What a race on emulated GPUs is.")
@@ -177,6 +188,8 @@ class Options(_Fields):  # type: ignore[misc]
             raise ValueError(f"the audit has no rule {unknown[0]!r}; the rules are {', '.join(RULES)}")
         if self.audit and RULES.keys() <= set(self.audit_skip):
             raise ValueError("audit_skip names every rule, so the audit would check nothing")
+        if self.shapes_only and (self.audit or self.record):
+            raise ValueError("the audit and a record need values, and shapes_only has none")
         if self.trace and not self.watch:
             raise ValueError("a trace is written from the watch's records, so it needs watch=True")
 

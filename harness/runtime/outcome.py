@@ -8,6 +8,7 @@ from typing import Any
 from harness._util import frames, timing
 from harness._util.errors import Finding, Mismatch, RankDied, RunError, add_note
 from harness._util.wording import fold, listed, name_ranks, rank_table
+from harness.emulation.usage import Usage
 from harness.runtime import backends
 from harness.runtime.messages import Died, EarlyEnd, Failed, Unhandled
 
@@ -34,7 +35,7 @@ class RunOutcome:
     broken: RunError | None = None  # a fault of the harness's own, which voids everything else
     verdict_time: float = math.inf  # if the verdict is about one moment, which a failure may follow
     findings: dict[Finding, list[int]] = field(default_factory=dict)  # with their ranks
-    peak_memory: dict[int, int] = field(default_factory=dict)
+    peak_memory: dict[int, Usage] = field(default_factory=dict)
     unhandled: list[Unhandled] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # what the audit checked, and what was recorded
     audited: bool = False  # to its end, and without a fault

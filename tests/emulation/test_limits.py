@@ -16,26 +16,22 @@ from tests.support.programs import assert_names_its_lines, ones
 
 def test_the_rank_that_passes_its_memory_is_told_what_holds_it(ranks):
     def program():
-        held = [torch.empty(2**17, device="cuda") for _ in range(1 + dist.get_rank())]
-        return torch.empty(2**16, device="cuda").numel(), len(held)
+        held = [torch.empty(2**22, device="cuda") for _ in range(1 + dist.get_rank())]
+        return torch.empty(2**22, device="cuda").numel(), len(held)
 
-    ranks.run(program, backend="emulated", gpu_memory="1.25MiB")
+    ranks.run(program, backend="emulated", gpu_memory="48MiB")
     with pytest.raises(torch.OutOfMemoryError) as caught:
-        ranks.run(program, backend="emulated", gpu_memory=2**20)
+        ranks.run(program, backend="emulated", gpu_memory=40 << 20)
     assert caught.value.rank == 1
     first = program.__code__.co_firstlineno
     text = re.sub(r"\S+\.py:(\d+)", lambda place: f"line {int(place[1]) - first}", str(caught.value))
     assert_expected_inline(
         text,
         """\
-CUDA out of memory. Tried to allocate 256.00 KiB at line 2. Emulated GPU 1 has a total capacity of 1.00 MiB, of which 1.00 MiB is allocated.
+CUDA out of memory. Tried to allocate 16.00 MiB at line 2. Emulated GPU 1 has a total capacity of 40.00 MiB, of which 8.00 MiB is free. This process has 32.00 MiB allocated, and 0 bytes reserved but unallocated.
 Most of it was allocated at:
-     1.00 MiB  line 1""",
+    32.00 MiB  line 1""",
     )
-
-
-def graph():
-    torch.cuda.CUDAGraph()  # <-
 
 
 def jiterator():
@@ -48,30 +44,13 @@ def extension():
     launch()  # <-
 
 
-def sparse():
-    ones(2).to_sparse()  # <-
+def compressed():
+    ones(2, 2).to_sparse_csr()  # <-
 
 
-def sparse_gradient():
-    rows = torch.nn.Embedding(2, 1, sparse=True).cuda()(ones().long())
-    rows.sum().backward()  # <-
-
-
-@pytest.mark.parametrize("program", [graph, jiterator, sparse, sparse_gradient])
+@pytest.mark.parametrize("program", [jiterator, compressed])
 def test_what_cannot_be_emulated_is_refused_at_its_line(ranks, program):
     with pytest.raises(NotImplementedError, match="emulated GPU") as caught:
-        ranks.run(program, backend="emulated", world_size=1)
-    assert_names_its_lines(caught.value, program)
-
-
-def test_a_triton_kernel_is_refused_at_its_line(ranks):
-    def program():
-        from triton.runtime.jit import KernelInterface
-
-        KernelInterface()[(1,)](ones())  # <-
-
-    pytest.importorskip("triton")
-    with pytest.raises(NotImplementedError, match="A Triton kernel") as caught:
         ranks.run(program, backend="emulated", world_size=1)
     assert_names_its_lines(caught.value, program)
 
@@ -136,10 +115,14 @@ def test_an_unchanged_script_runs_and_the_summary_has_each_ranks_peak(tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result
     assert_expected_inline(
-        re.sub(r".*\[Gloo\] Rank \d is connected.*\n", "", result.stdout + result.stderr),  # on some torches
+        re.sub(r"(?s).*(Peak.*)  host.*", r"\1", result.stdout).replace(f"{tmp_path}/", ""),
         """\
-Peak memory allocated on emulated GPUs:
-  rank 0  1.00 MiB
-  rank 1  2.00 MiB
+Peak memory on emulated GPUs (80.00 GiB): it fits, with 78.91 GiB to spare.
+  rank 0  2.00 MiB reserved, 1.00 MiB allocated, at train.py:5
+          activations 1.00 MiB
+          and 1.07 GiB for CUDA, NCCL and other processes
+  rank 1  22.00 MiB reserved, 2.00 MiB allocated, at train.py:6
+          activations 2.00 MiB
+          and 1.07 GiB for CUDA, NCCL and other processes
 """,
     )

@@ -58,7 +58,9 @@ class Step(NamedTuple):
 
 def steps(kinds, stream):
     views = st.sampled_from([*VIEWS])
-    return st.builds(Step, st.sampled_from(kinds), st.just(stream), streams, st.sampled_from("aab"), views)
+    drawn = st.builds(Step, st.sampled_from(kinds), st.just(stream), streams, st.sampled_from("aab"), views)
+    # A strided copy goes through pageable memory, which the oracle does not have.
+    return drawn.filter(lambda step: not (step.kind.endswith("load") and VIEWS[step.view].step))
 
 
 def waits_and_an_access(stream):
@@ -114,7 +116,7 @@ def races_detected(program):
     names["events"] = [torch.cuda.Event() for _ in range(STREAMS)]
     torch.cuda.synchronize()
     found = set()
-    runtime.listener.race = lambda *sides: found.add(tuple(side.line.number - 1 for side in sides))
+    runtime.listener.race = lambda *sides: found.add(tuple(side.line.user[1] - 1 for side in sides))
     source = "\n".join(SOURCE[step.kind].format(**step._asdict()) for step in program)
     exec(compile(source, "program.py", "exec"), names)
     return found

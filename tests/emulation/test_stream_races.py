@@ -1,7 +1,9 @@
-"""Each kind of race is reported with both lines, and none is once the cure is applied."""
+"""Each kind of race is reported with both lines, and none is once the fix is applied."""
 
 import re
 import warnings
+from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,99 +23,99 @@ def following_stream():
     return side
 
 
-def side_stream_reads_too_soon(cured):
+def side_stream_reads_too_soon(fixed):
     batch = torch.ones(4, device="cuda")  # <-
-    with torch.cuda.stream(following_stream() if cured else torch.cuda.Stream()):
+    with torch.cuda.stream(following_stream() if fixed else torch.cuda.Stream()):
         batch.mul(2)  # <-
 
 
-def prefetch_is_not_awaited(cured):
+def prefetch_is_not_awaited(fixed):
     with torch.cuda.stream(side := torch.cuda.Stream()):
         batch = torch.ones(4).pin_memory().cuda(non_blocking=True)  # <-
         ready = side.record_event()
-    if cured:
+    if fixed:
         ready.wait()
     return batch.sum().item()  # <-
 
 
-def event_is_recorded_too_soon(cured):
+def event_is_recorded_too_soon(fixed):
     batch, side = ones(4), following_stream()
     with torch.cuda.stream(side):
         early = side.record_event()
         batch.add_(1)  # <-
-    (side.record_event() if cured else early).wait()
+    (side.record_event() if fixed else early).wait()
     batch.zero_()  # <-
 
 
-def result_is_read_before_the_wait(cured):
+def result_is_read_before_the_wait(fixed):
     work = dist.all_reduce(loss := ones(4), async_op=True)  # <-
-    if cured:
+    if fixed:
         work.wait()
     loss.div(2)  # <-
 
 
-def input_is_refilled_before_the_wait(cured):
+def input_is_refilled_before_the_wait(fixed):
     work = dist.all_gather([ones(4)], part := ones(4), async_op=True)  # <-
-    if cured:
+    if fixed:
         work.get_future().wait()
     part.zero_()  # <-
 
 
-def wait_is_on_another_stream(cured):
+def wait_is_on_another_stream(fixed):
     work, side = dist.all_reduce(loss := ones(4), async_op=True), following_stream()  # <-
-    with torch.cuda.stream(side if cured else None):
+    with torch.cuda.stream(side if fixed else None):
         work.wait()
     with torch.cuda.stream(side):
         loss.neg()  # <-
 
 
-def freed_while_read(cured):
+def freed_while_read(fixed):
     batch, side = ones(64), following_stream()
     with torch.cuda.stream(side):
         batch.mul(2)  # <-
-    if cured:
+    if fixed:
         batch.record_stream(side)
     del batch
     torch.zeros(64, device="cuda")  # <-
 
 
-def resized_to_nothing_while_read(cured):
+def resized_to_nothing_while_read(fixed):
     weights, side = ones(64), following_stream()
     with torch.cuda.stream(side):
         weights.mul(2)  # <-
-    if cured:
+    if fixed:
         torch.cuda.current_stream().wait_stream(side)
     weights.untyped_storage().resize_(0)
     torch.zeros(64, device="cuda")  # <-
 
 
-def host_reads_a_download(cured):
+def host_reads_a_download(fixed):
     on_host = ones(4).to("cpu", non_blocking=True)  # <-
-    if cured:
+    if fixed:
         torch.cuda.current_stream().synchronize()
     return on_host.tolist()  # <-
 
 
-def host_refills_an_upload(cured):
+def host_refills_an_upload(fixed):
     staging = torch.ones(4).pin_memory()
     batch = staging.cuda(non_blocking=True)  # <-
-    if cured:
+    if fixed:
         batch.sum().item()
     staging.zero_()  # <-
 
 
-def halves_overlap(cured):
+def halves_overlap(fixed):
     whole, side = ones(8), following_stream()
     with torch.cuda.stream(side):
         whole[::2].add_(1)  # <-
-    whole[1 if cured else 2 :: 2].add_(1)  # <-
+    whole[1 if fixed else 2 :: 2].add_(1)  # <-
 
 
-def gradient_is_used_on_another_stream(cured):
+def gradient_is_used_on_another_stream(fixed):
     model, side = nn.Linear(2, 2).cuda(), following_stream()
     with torch.cuda.stream(side):
         model(ones(2)).sum().backward()  # <-
-    if cured:
+    if fixed:
         torch.cuda.current_stream().wait_stream(side)
     torch.optim.SGD(model.parameters()).step()  # <-
 
@@ -136,7 +138,7 @@ RACES = [
 
 @pytest.mark.filterwarnings("error::harness.GpuWarning")
 @pytest.mark.parametrize("program", RACES)
-def test_it_is_a_race_until_it_is_cured(ranks, program):
+def test_it_is_a_race_until_it_is_fixed(ranks, program):
     with pytest.raises(harness.StreamRace, match="emulated") as caught:
         ranks.run(program, False, **EMULATED)
     assert_names_its_lines(caught.value, program)
@@ -167,47 +169,42 @@ def test_races_can_be_warnings_or_nothing(ranks, recwarn):
         ranks.run(freed_while_read, False, stream_races="warn", **EMULATED)
 
 
-def test_a_race_inside_torch_is_one_warning(ranks):
-    def program():
-        source = "def race():\n  with torch.cuda.stream(torch.cuda.Stream()): x.add_(1)\n  x.mul_(2)"
-        exec(compile(source, f"{torch.__path__[0]}/distributed/racy.py", "exec"), names := {"torch": torch})
-        for _ in range(3):
-            names["x"] = ones(4)
-            torch.cuda.synchronize()
-            names["race"]()
-
-    with pytest.warns(harness.GpuWarning, match="Both sides are inside torch") as warned:
-        ranks.run(program, **EMULATED)
-    assert len(warned) == 1
+def race_in(file, function="race"):
+    source = f"def {function}(x):\n  with torch.cuda.stream(torch.cuda.Stream()): x.add_(1)\n  x.mul_(2)"
+    exec(compile(source, file, "exec"), names := {"torch": torch})
+    for _ in range(3):
+        x = ones(4)
+        torch.cuda.synchronize()
+        names[function](x)
+        torch.cuda.synchronize()
 
 
-class OwnOptimizer(torch.optim.Optimizer):
-    def update(self):
-        self.param_groups[0]["params"][0].add_(1)
-
-    def step(self):
-        self.update()
+def test_a_race_inside_torch_is_an_error_that_names_torchs_lines_too(ranks):
+    file = f"{torch.__path__[0]}/distributed/racy.py"
+    with pytest.raises(harness.StreamRace, match=r"(?s)in race_in.*racy.py:2.*in race_in.*racy.py:3"):
+        ranks.run(race_in, file, **EMULATED)
+    for place in "distributed/racy.py", "racy.py:3":
+        ranks.run(race_in, file, ignore_race=place, **EMULATED)
+    with pytest.raises(harness.StreamRace):
+        ranks.run(race_in, file, ignore_race="racy.py:1", **EMULATED)
 
 
 @pytest.mark.parametrize(
-    ("writer", "reader", "is_torchs"),
-    [("distributed/racy.py", "step", True), ("distributed/racy.py", "update", False), (None, "step", False)],
+    ("version", "function", "is_known"),
+    [("2.6.6", "_setup_model", True), ("2.6.6", "training_step", False), ("1.9.0", "_setup_model", False)],
 )
-def test_any_optimizers_step_counts_as_torchs_side_of_a_race(ranks, writer, reader, is_torchs):
+def test_a_known_race_is_one_warning_at_the_librarys_line(ranks, version, function, is_known):
     def program():
-        file = f"{torch.__path__[0]}/{writer}" if writer else __file__
-        optimizer = OwnOptimizer([x := ones(4)], {})
-        torch.cuda.synchronize()
-        source = "with torch.cuda.stream(torch.cuda.Stream()): x.zero_()"
-        exec(compile(source, file, "exec"), {"torch": torch, "x": x})
-        getattr(optimizer, reader)()
+        metadata.distributions = lambda name: [SimpleNamespace(version=version)]
+        race_in("/site-packages/lightning/pytorch/strategies/ddp.py", function)
 
-    with (
-        pytest.warns(harness.GpuWarning, match="inside torch")
-        if is_torchs
-        else pytest.raises(harness.StreamRace)
-    ):
-        ranks.run(program, **EMULATED)
+    if is_known:
+        with pytest.warns(harness.GpuWarning, match=r"(?s)known race in Lightning.*ddp.py:2") as warned:
+            ranks.run(program, **EMULATED)
+        assert len(warned) == 1
+    else:
+        with pytest.raises(harness.StreamRace):
+            ranks.run(program, **EMULATED)
 
 
 def test_with_no_frame_of_the_users_a_librarys_line_is_named(ranks):
@@ -219,6 +216,7 @@ def test_with_no_frame_of_the_users_a_librarys_line_is_named(ranks):
         ranks.run(names["race"], **EMULATED)
 
 
+@pytest.mark.filterwarnings("ignore:Wrong GPU")
 @pytest.mark.world_size(2, backend="emulated")
 def test_a_copy_between_gpus_is_no_race():
     there = ones(4).add(1).to(f"cuda:{1 - dist.get_rank()}", non_blocking=True)

@@ -35,6 +35,7 @@ inline auto &program_streams = *new StreamPool, &callback_streams = *new StreamP
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   struct Event {
     Clock clock;
+    uint64_t launches = 0;
     std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
   };
   static Event read(void* event) {
@@ -88,7 +89,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
     Lock lock(state);
     if (!*event) *event = new Event;
-    *static_cast<Event*>(*event) = {queues[queue_of(stream)].clock};
+    *static_cast<Event*>(*event) = {queues[queue_of(stream)].clock, launches};
   }
   void destroyEvent(void* event, DeviceIndex) const noexcept override { delete static_cast<Event*>(event); }
   void block(void* event, const Stream& stream) const override { make_wait(stream, read(event).clock); }
@@ -97,10 +98,15 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     block_host(read(event).clock, Sync::kEvent, current_site().by_observer);
   }
   double elapsedTime(void* start, void* end, DeviceIndex) const override {
+    for (const Event& event : {read(start), read(end)}) {
+      Lock lock(state);
+      TORCH_CHECK(must_be_done(event.clock, event.launches), "Both events must be completed before calculating ",
+                  "elapsed time. A real GPU would refuse it too, unless it happened to be done.");
+    }
     return Seconds(read(end).time - read(start).time).count() * 1000;
   }
 #if TORCH_VERSION_MINOR >= 12
-  bool isStreamCapturing(const Stream&) const { return false; }
+  bool isStreamCapturing(const Stream& stream) const { return capture.holds(clock_of(stream)); }
   void* getStreamNativeHandle(const Stream stream) const { return reinterpret_cast<void*>(stream.id()); }
 #endif
 };
@@ -174,6 +180,7 @@ struct Hooks final : at::CUDAHooksInterface {
 inline void take_cuda_slots() {
   c10::impl::device_guard_impl_registry[size_t(kCUDA)].store(&guard);
   c10::SetAllocator(kCUDA, &device_memory, UINT8_MAX);
+  c10::SetCPUAllocator(&host_memory, 1);
   // torch has no setter for its hooks, so the object is overwritten. The self-test shows whether that took.
   static_assert(sizeof(Hooks) == sizeof(at::CUDAHooksInterface));
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;

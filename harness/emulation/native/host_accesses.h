@@ -1,28 +1,49 @@
-// Sees what CPU operators do to pinned memory, but only while a copy to or from it may be in flight.
+// Sees what the host does to pinned memory, but only while a copy to or from it may be in flight.
 #pragma once
 #include <ATen/record_function.h>
 
 #include "memory.h"
+#include "traits.h"
 
 namespace emulation {
 
-// What operators.py knows of an operator.
-struct Traits {
-  std::string name;
-  std::vector<bool> written;  // by argument
-  bool as_is, syncs, copies;
-  // The positions of these arguments, or -1. If there is a `training`, it writes only while that is true.
-  int indices, generator, dropout, training;
-};
-
 inline auto& host_operators = *new std::unordered_map<c10::OperatorName, Traits>;
 inline auto& copies_in_flight = *new Clock;
-inline thread_local bool inside_kernel = false;
 inline at::CallbackHandle host_watch = 0;
 inline bool watching_host = false;
 
+// Native code can refill exposed memory with no call that we see. That shows as a change of its digest.
+struct Upload {
+  Tensor source;
+  Access access;
+  size_t digest;
+};
+inline auto& uploads = *new std::deque<Upload>;
+constexpr size_t kMostUploads = 8;  // each is read again at every copy and wait
+
+inline size_t digest_of(const Tensor& dense) { return std::hash<std::string_view>()({address_of(dense), dense.nbytes()}); }
+
+// Reports the sources that have changed, and forgets those that the host or `overwritten` may now change.
+inline void check_uploads(const Tensor* overwritten = nullptr, bool by_host = false) {
+  if (Lock lock(state); uploads.empty()) return;
+  Findings findings;
+  Access write{kHost, 0, true, "NumPy or other native code, before this line", current_site()};
+  std::vector<Tensor> ended;  // their release takes `state`
+  Lock lock(state);
+  std::erase_if(uploads, [&](const Upload& upload) {
+    bool changed = !by_host && digest_of(upload.source) != upload.digest;
+    if (changed) findings.races.emplace_back(upload.access, write);
+    bool ends = changed || is_known_to_host(upload.access) ||
+                (overwritten && block_under(*overwritten) == block_under(upload.source));
+    return ends && (ended.push_back(upload.source), true);
+  });
+  lock.unlock();
+  report(findings);
+}
+
 inline void touch_from_host(const Tensor& tensor, bool writes, const char* op) {
-  if (!tensor.is_cpu() || !tensor.has_storage() || !block_of(tensor.storage())) return;
+  if (Lock lock(state); !tensor.is_cpu() || !block_under(tensor)) return;
+  if (writes) check_uploads(&tensor, true);
   Findings findings;
   Access access{kHost, 0, writes, op, current_site()};
   {
@@ -34,8 +55,7 @@ inline void touch_from_host(const Tensor& tensor, bool writes, const char* op) {
 
 inline bool host_is_watched() {
   Lock lock(state);
-  for (size_t queue = 0; queue < copies_in_flight.ticks.size(); ++queue)
-    if (host_clock[queue] < copies_in_flight[queue]) return true;
+  if (!host_clock.includes(copies_in_flight)) return true;
   if (std::exchange(watching_host, false)) at::disableCallback(host_watch);
   return false;
 }
@@ -44,24 +64,26 @@ inline std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunc
   auto name = inside_kernel || !host_is_watched() ? std::nullopt : call.operator_name();
   auto known = name ? host_operators.find(*name) : host_operators.end();
   if (known == host_operators.end()) return nullptr;
-  std::vector<std::pair<Tensor, bool>> uses;
-  for (size_t index = 0; index < call.inputs().size(); ++index) {
-    const c10::IValue& value = call.inputs()[index];
-    if (value.isTensor()) uses.emplace_back(value.toTensor(), known->second.written[index]);
-    for (const Tensor& tensor : value.isTensorList() ? value.toTensorVector() : std::vector<Tensor>())
-      uses.emplace_back(tensor, known->second.written[index]);
-  }
-  if (std::ranges::none_of(uses, [](const auto& use) { return use.first.defined() && use.first.is_cuda(); }))
-    for (const auto& [tensor, writes] : uses)
-      if (tensor.defined()) touch_from_host(tensor, writes, known->second.name.c_str());
+  bool on_device = false;
+  each_tensor(call.inputs(), [&](const Tensor& tensor) { on_device |= tensor.is_cuda(); });
+  const Traits& traits = known->second;
+  for (size_t index = 0; !on_device && index < call.inputs().size(); ++index)
+    each_tensor(call.inputs()[index],
+                [&](const Tensor& tensor) { touch_from_host(tensor, traits.written[index], traits.name.c_str()); });
   return nullptr;
 }
 
-// Needs `state`.
-inline void watch_host_until(size_t queue, uint64_t tick, const Tensor& to, const Tensor& from) {
-  const Tensor& host = to.is_cuda() ? from : to;
-  if (!races_wanted || !host.is_cpu() || !block_of(host.storage())) return;
-  copies_in_flight.raise(queue, tick);
+// Needs `state`. `host` is the pinned side of a copy that does not wait.
+inline void watch_host_until(Access copy, const Tensor& host, bool is_source) {
+  Block* block = block_under(host);
+  if (!races_wanted || !block || copy.site.by_observer) return;
+  copies_in_flight.raise(copy.queue, copy.tick);
+  copy.writes = false;
+  bool is_settled = std::ranges::none_of(block->history, [](const Access& past) {
+    return past.writes && is_unfinished(past.queue, past.tick);
+  });
+  if (is_source && block->exposed && is_settled && uploads.size() < kMostUploads && !shapes_only)
+    uploads.push_back({host, copy, digest_of(host)});
   if (std::exchange(watching_host, true)) return;
   if (host_watch) return at::reenableCallback(host_watch);
   host_watch = at::addGlobalCallback(

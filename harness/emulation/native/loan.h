@@ -1,6 +1,7 @@
 // Lends device tensors to a CPU kernel as host tensors over the same memory, and labels its results.
 #pragma once
 #include "memory.h"
+#include "traits.h"
 
 namespace emulation {
 
@@ -14,7 +15,7 @@ inline Tensor tensor_over(Storage storage, const Tensor& like, c10::DispatchKey 
 
 inline Tensor on_host(const Tensor& tensor) {
   const Storage& storage = tensor.storage();
-  TORCH_CHECK(!tensor.numel() || Region(tensor).end <= storage.nbytes(),
+  TORCH_CHECK(!tensor.numel() || Region(tensor, first_byte(tensor)).end <= storage.nbytes(),
               "CUDA error: an illegal memory access was encountered: a tensor of shape ", tensor.sizes(),
               " has a storage of ", storage.nbytes(), " bytes");
   if (Block* block = block_of(storage)) return tensor_over(block->host, tensor, c10::DispatchKey::CPU);
@@ -40,7 +41,6 @@ struct Loan {
     for (const auto& [own, lent, written] : items) {
       if (!written || !own.is_cuda()) continue;
       if (lent.storage().data() != own.storage().data()) {
-        require_room(own.get_device(), lent.storage().nbytes());
         own.storage().set_data_ptr_noswap(adopt(lent.storage(), own.get_device(), site));
         own.storage().set_nbytes(lent.storage().nbytes());
       }
@@ -61,27 +61,11 @@ struct Loan {
     for (const Item& item : items)
       if (item.own.is_cuda() && item.lent.is_alias_of(result))
         return tensor_over(item.own.storage(), result, c10::DispatchKey::CUDA);
-    require_room(device, result.storage().nbytes());
     Storage storage({}, result.storage().nbytes(), adopt(result.storage(), device, site), &device_memory,
                     true);
     return items.emplace_back(tensor_over(std::move(storage), result, c10::DispatchKey::CUDA), result, true)
         .own;
   }
 };
-
-template <class Change>
-void change_tensors(c10::IValue& value, const Change& change) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) value = change(value.toTensor());
-  } else if (value.isTensorList() || value.isOptionalTensorList()) {
-    auto list = value.toList().copy();
-    for (size_t index = 0; index < list.size(); ++index) {
-      c10::IValue element = list.get(index);
-      change_tensors(element, change);
-      list.set(index, std::move(element));
-    }
-    value = std::move(list);
-  }
-}
 
 }  // namespace emulation

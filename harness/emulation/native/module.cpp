@@ -3,6 +3,7 @@
 #include <torch/version.h>
 
 #include "kernel.h"
+#include "memory_module.h"
 #include "nccl.h"
 
 using namespace emulation;
@@ -51,7 +52,9 @@ Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::option
 
 void record_tensor(Tensor& tensor, Stream stream) { record_stream(tensor.storage().data_ptr(), stream); }
 
-void install(const std::vector<std::tuple<std::string, std::string, Traits>>& operators) {
+using Operators = std::vector<std::tuple<std::string, std::string, Traits>>;
+
+void install(const Operators& operators, const Operators& collectives) {
   struct Quiet final : c10::WarningHandler {  // replacing torch's own kernels is the point
     void process(const c10::Warning&) override {}
   } quiet;
@@ -60,50 +63,84 @@ void install(const std::vector<std::tuple<std::string, std::string, Traits>>& op
   c10d::TimerRegistry()->Register(
       kCUDA, [](Device) { return std::make_unique<Timer>(); }, c10::REGISTRY_PREFERRED);
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
-  for (const auto& [name, overload, traits] : operators) register_kernel(name, overload, traits);
+  for (const auto& [name, overload, traits] : operators) {
+    register_kernel<Kernel>({name, overload}, c10::DispatchKey::CUDA, traits);
+    if (!traits.as_is) host_operators[{name, overload}] = traits;
+  }
+  for (const auto& [name, overload, traits] : collectives) host_operators[{name, overload}] = traits;
+  after_sync = [] { check_uploads(); };
   auto& library =
       *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, "emulated GPU", 0);
   library.impl("empty.memory_format", TORCH_FN(empty));
   library.impl("empty_strided", TORCH_FN(empty_strided));
   library.impl("record_stream", TORCH_FN(record_tensor));
-  pthread_atfork([] { state.lock(); }, [] { state.unlock(); }, [] { state.unlock(); });
+  auto unlock = [] { host_state.unlock(), state.unlock(); };
+  pthread_atfork([] { state.lock(), host_state.lock(); }, unlock, unlock);
+}
+
+void set_shapes_only(bool wanted) {
+  static bool registered = false;
+  shapes_only = wanted;
+  if (!wanted || std::exchange(registered, true)) return;
+  for (const auto& [name, traits] : host_operators)
+    if (name.name.starts_with("aten::") &&
+        !c10::Dispatcher::singleton().findOp(name)->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect))
+      register_kernel<HostKernel>(name, c10::DispatchKey::BackendSelect, traits);
+}
+
+void bind_traits(py::module_& module) {
+  py::class_<Traits> traits(module, "Traits");
+  traits.def(py::init<std::string, std::vector<bool>>());
+#define FIELD(name) def_readwrite(#name, &Traits::name)
+  traits.FIELD(as_is).FIELD(syncs).FIELD(copies).FIELD(strict).FIELD(indices).FIELD(generator).FIELD(dropout);
+  traits.FIELD(training).FIELD(picks).FIELD(blas).FIELD(refused).FIELD(widened).FIELD(stand_in).FIELD(rule);
+  traits.FIELD(invent);
+  module.def("dtype_bit", [](at::ScalarType dtype) { return uint64_t(1) << int(dtype); });
 }
 
 void bind_device(py::module_& module) {
   using Released = py::call_guard<py::gil_scoped_release>;
-  py::class_<Traits>(module, "Traits")
-      .def(py::init<std::string, std::vector<bool>, bool, bool, bool, int, int, int, int>());
-  py::class_<Usage>(module, "Usage")
-      .def_readonly("now", &Usage::now)
-      .def_readonly("highest", &Usage::highest)
-      .def_readwrite("peak", &Usage::peak)
-      .def_readwrite("limit", &Usage::limit);
   module.def("install", &install);
-  module.def("configure", [](int devices, bool races) { device_count = devices, races_wanted = races; });
+  module.def("set_devices", [](const std::vector<int>& visible) {
+    device_count = visible.size(), std::ranges::copy(visible, physical);
+  });
+  module.def("set_races", [](bool wanted) { races_wanted = wanted; });
+  module.def("set_shapes_only", &set_shapes_only);
   module.def("set_patience", [](double seconds) { patience = Seconds(seconds); });
+  module.def("tell_of_syncs", [](bool wanted) { tells_of_syncs = wanted; });
   module.def("spoil_by_forking", [] { in_bad_fork = true; });
-  module.def("device_count", [] { return device_count; });
   module.def("current_device", [] { return int(active_device); });
   module.def("set_device", [](int device) { guard.setDevice(Device(kCUDA, device)); });
   module.def("current_stream", [](int device) { return guard.getStream(Device(kCUDA, device)).id(); });
   module.def("set_stream",
              [](int device, int64_t id) { active_device = device, active_streams[device] = id; });
   module.def("synchronize", [] { guard.synchronizeDevice(active_device); }, Released());
+  module.def("catch_up", [](Stream stream) { block_host(clock_of(stream), Sync::kStream, true); }, Released());
+  module.def("sleep", [] { locked([] { launch(queue_of(current_stream(active_device))); }); });
   module.def("default_generator", [](int device) { return default_generator(device); });
-  module.def(
-      "usage", [](int device) { return &usage[index_of(Device(kCUDA, device))]; },
-      py::return_value_policy::reference);
+  module.def("draw_seed", &draw_seed);
   module.def("kernel_seed", [] { return kernel_seed; });
   module.def("site", [] { return to_python(current_site()); });
+  module.def("is_observer", [] { return current_site().by_observer; });
   module.def("start_backward", [] { backward_site = current_site(); });
-  module.def("read_on_host",
-             [](const Tensor& tensor) { touch_from_host(tensor, false, "tolist, numpy or pickling"); });
-  module.def("resize", [](const Storage& storage, size_t bytes) {
-    c10::DeviceGuard on(storage.device());
-    Storage old({}, storage.nbytes(), storage.set_data_ptr(device_memory.allocate(bytes)), nullptr, false);
-    storage.set_nbytes(bytes);
-    return old;
+  module.def("set_inside_kernel", [](bool inside) { return std::exchange(inside_kernel, inside); });
+}
+
+void bind_graphs(py::module_& module) {
+  py::class_<Rerun>(module, "Rerun").def("__call__", &Rerun::operator(), py::call_guard<py::gil_scoped_release>());
+  module.def("begin_capture", [](Stream stream, int64_t pool) {
+    Lock lock(state);
+    capture = {queue_of(stream), launch(queue_of(stream)), pool};
   });
+  module.def("end_capture", [] {  // false if a stream has left the origin and not joined it again
+    Lock lock(state);
+    Capture ended = std::exchange(capture, {});
+    for (size_t queue = 0; queue < queues.size(); ++queue)
+      if (ended.holds(queues[queue].clock) && queues[ended.queue].clock[queue] < queues[queue].clock[queue])
+        return false;
+    return true;
+  });
+  module.def("is_captured", [](Stream stream) { return capture.holds(clock_of(stream)); });
 }
 
 void bind_nccl(py::module_& module) {
@@ -132,7 +169,7 @@ void bind_nccl(py::module_& module) {
              return c10::make_intrusive<Nccl>(rank, size, python("make_group")(store, rank, size, options));
            }),
            py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("options") = py::none())
-      .def_readonly("_group", &Nccl::group);
+      .def_readonly("group", &Nccl::group);
   module.def("is_dense", [](const Tensor& t) { return t.is_non_overlapping_and_dense(); });
   module.def("is_contiguous", [](const Tensor& t) { return t.is_contiguous(t.suggest_memory_format()); });
   module.def("new_stream", [](int device) { return new_stream(device); });
@@ -149,6 +186,9 @@ void bind_nccl(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  bind_traits(module);
   bind_device(module);
+  bind_memory(module);
+  bind_graphs(module);
   bind_nccl(module);
 }

@@ -14,7 +14,7 @@ using Tensors = std::vector<Tensor>;
 using Lists = std::vector<Tensors>;
 using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 
-// Puts a collective on its communicator's stream, behind the current one.
+// Puts work that Python will run, such as a collective, on a stream and behind the current one.
 inline Ticket enqueue(Stream stream, const std::string& name, const Tensors& reads, const Tensors& writes) {
   static auto& names = *new std::set<std::string>;
   Site site = current_site();
@@ -59,6 +59,7 @@ struct Work final : c10d::Work {
     for (const Tensor& tensor : stash) record_stream(tensor.storage().data_ptr(), stream);
   }
   bool isCompleted() override { return query(done); }
+  bool isSuccess() const override { return true; }
   Tensors result() override { return outputs; }
   void synchronize() override {
     make_wait(current_stream(stream.device_index()), done);
@@ -104,8 +105,8 @@ struct Nccl final : c10d::Backend {
   void startCoalescing() override { call<void>("start_coalescing"); }
   WorkPtr endCoalescing() override { return call("end_coalescing"); }
   void eagerConnectSingleDevice(Device device) override { call<void>("connect_eagerly", device); }
-  void waitForPendingWorks() override { shutdown(); }
-  void shutdown() override { call<void>("flush"); }
+  void waitForPendingWorks() override { call<void>("flush"); }
+  void shutdown() override { call<void>("shutdown"); }
   void abort() override { call<void>("abort"); }
 
 #define FORWARD(name, A, Options) \

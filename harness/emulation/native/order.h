@@ -18,6 +18,7 @@ using Seconds = std::chrono::duration<double>;
 
 constexpr int kMaxDevices = 128;
 constexpr Seconds kForever{1e9};
+constexpr size_t kMostQueued = 1024;  // about as many launches as CUDA holds
 
 // Leaked on purpose, like all state here: threads and tensors outlive static destructors.
 inline auto& state = *new std::mutex;
@@ -29,6 +30,11 @@ struct Clock {
   void raise(size_t queue, uint64_t tick) {
     if (ticks.size() <= queue) ticks.resize(queue + 1);
     ticks[queue] = std::max(ticks[queue], tick);
+  }
+  bool includes(const Clock& other) const {
+    for (size_t queue = 0; queue < other.ticks.size(); ++queue)
+      if ((*this)[queue] < other[queue]) return false;
+    return true;
   }
   void join(const Clock& other) {
     for (size_t queue = 0; queue < other.ticks.size(); ++queue) raise(queue, other.ticks[queue]);
@@ -46,6 +52,18 @@ inline auto& queues = *new std::deque<Queue>;
 inline auto& host_clock = *new Clock;
 inline auto& device_error = *new std::string;  // from queued work; the next wait raises it
 inline size_t unfinished_count = 0;
+inline uint64_t launches = 0;
+inline bool tells_of_syncs = false;  // torch's sync debug mode
+inline void (*after_sync)() = nullptr;
+
+// The CUDA graph that is being captured. A stream joins it by waiting for work that is in it.
+struct Capture {
+  size_t queue = 0;
+  uint64_t from = 0;  // no capture, if 0
+  int64_t pool = 0;
+  bool holds(const Clock& clock) const { return from && clock[queue] >= from; }
+};
+inline Capture capture;
 
 inline Stream new_stream(DeviceIndex device) {
   Lock lock(state);
@@ -61,7 +79,15 @@ inline size_t queue_of(Stream stream) {
   return found - 1;
 }
 
+inline bool is_captured(size_t queue) { return capture.holds(queues[queue].clock); }
+
+// Whether a GPU of any speed has come so far: the host has waited, or cannot have run further ahead.
+inline bool must_be_done(const Clock& clock, uint64_t launches_then) {
+  return host_clock.includes(clock) || launches - launches_then >= kMostQueued;
+}
+
 inline uint64_t launch(size_t queue) {
+  ++launches;
   Clock& clock = queues[queue].clock;
   clock.join(host_clock);
   clock.raise(queue, clock[queue] + 1);
@@ -106,21 +132,41 @@ inline void dismiss(std::jthread& thread) {
 inline void learn(const Clock& clock, bool by_observer) {
   Lock lock(state);
   if (!device_error.empty()) C10_THROW_ERROR(DistBackendError, device_error);
-  if (!by_observer) host_clock.join(clock);
+  if (by_observer) return;
+  host_clock.join(clock);
+  lock.unlock();
+  after_sync();
 }
 
+inline void refuse_in_capture(const Clock& clock) {
+  Lock lock(state);
+  TORCH_CHECK(!capture.holds(clock), "CUDA error: operation not permitted when stream is capturing. ",
+              "A real GPU would refuse to wait inside a CUDA graph too.");
+}
+
+// A GPU may be slow, so work is unfinished the first time that the program asks. One that ignores the
+// answer has then waited for nothing.
 inline bool query(const Clock& clock) {
+  static auto& asked = *new Clock;
+  bool by_observer = current_site().by_observer;
+  if (!by_observer) refuse_in_capture(clock);
+  if (Lock lock(state); !by_observer && (asked.join(host_clock), !asked.includes(clock)))
+    return asked.join(clock), false;
   if (Lock lock(state); !has_finished(clock) || !device_error.empty()) return false;
-  learn(clock, current_site().by_observer);
+  learn(clock, by_observer);
   return true;
 }
 
 enum class Sync { kStream, kEvent, kDevice, kUntraced };
 
 inline bool block_host(const Clock& clock, Sync kind, bool by_observer, Seconds limit = kForever) {
+  if (!by_observer) refuse_in_capture(clock);
+  if (tells_of_syncs && kind == Sync::kStream && !by_observer) {
+    py::gil_scoped_acquire gil;
+    python("synchronized")();
+  }
   bool blocks = (Lock(state), !has_finished(clock));
-  if (const auto* trace = c10::impl::GPUTrace::get_trace();
-      trace && (blocks || !by_observer)) {  // as on CUDA
+  if (const auto* trace = c10::impl::GPUTrace::get_trace(); trace && (blocks || !by_observer)) {  // as on CUDA
     if (kind == Sync::kStream) (*trace)->trace_gpu_stream_synchronization(kCUDA, 0);
     if (kind == Sync::kEvent) (*trace)->trace_gpu_event_synchronization(kCUDA, 0);
     if (kind == Sync::kDevice) (*trace)->trace_gpu_device_synchronization(kCUDA);

@@ -4,6 +4,14 @@
 
 #include <frameobject.h>
 
+// Declared here because their headers would double the time to compile.
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();
+}
+namespace torch::jit {
+TORCH_API py::object toPyObject(c10::IValue);
+}
+
 namespace emulation {
 
 // Needs the GIL. Never take the GIL while holding `state`.
@@ -11,13 +19,19 @@ inline py::object python(const char* name) {
   return py::module_::import("harness.emulation.callbacks").attr(name);
 }
 
-// Of a file. `Author` in callbacks.py says what each means.
-enum class Author { kUser, kLibrary, kTorch, kParallelism, kWrapper, kObserver, kStart };
+// Of a file. `Author` in runtime.py says what each means.
+enum class Author { kUser, kLibrary, kParallelism, kPlumbing, kObserver, kStart };
+
+struct Frame {
+  PyObject* code = nullptr;
+  int line = 0;
+  auto operator<=>(const Frame&) const = default;
+};
 
 struct Site {
-  PyObject* code = nullptr;  // the user's innermost frame, or failing that a library's
-  int line = 0;
-  bool by_torch = true, by_parallelism = false, by_observer = false;
+  Frame user, library, parallelism;  // the innermost of each
+  bool in_backward = false, by_observer = false;
+  auto operator<=>(const Site&) const = default;
 };
 
 inline Site backward_site;  // for autograd's threads, which have no frames of the user's
@@ -33,31 +47,41 @@ inline Author author_of(PyObject* code) {
 inline Site current_site() {
   Site site;
   if (!Py_IsInitialized()) return site;
+  site.in_backward = torch::autograd::get_current_graph_task_id() >= 0;
   py::gil_scoped_acquire gil;
-  bool innermost = true;
   auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
   while (frame) {
     auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
     auto code = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
     Author author = author_of(code.ptr());
     if (author == Author::kStart) break;
-    if (author == Author::kObserver && !site.code) return {.by_observer = true};
-    if (author == Author::kParallelism && !site.code) site.by_parallelism = true;
-    if (author == Author::kUser || (author == Author::kLibrary && !site.code)) {
-      site.code = code.ptr(), site.line = PyFrame_GetLineNumber(raw);
-      site.by_torch = site.by_torch && !innermost;
-      if (author == Author::kUser) return site;
-    }
-    innermost = innermost && author == Author::kWrapper;
+    if (author == Author::kObserver && !site.library.code) return {.by_observer = true};
+    Frame* slot = author == Author::kUser          ? &site.user
+                  : author == Author::kLibrary     ? &site.library
+                  : author == Author::kParallelism ? &site.parallelism
+                                                   : nullptr;
+    if (slot && !slot->code) *slot = {code.ptr(), PyFrame_GetLineNumber(raw)};
+    if (site.user.code) return site;
     frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
   }
-  if (!site.code) site.code = backward_site.code, site.line = backward_site.line;
+  if (!site.in_backward) return site;
+  site.user = backward_site.user;
+  if (!site.library.code) site.library = backward_site.library;
   return site;
 }
 
+// The fields of `Line` in runtime.py.
 inline py::tuple to_python(const Site& site) {
-  return py::make_tuple(site.code ? py::handle(site.code) : py::handle(Py_None), site.line, site.by_torch,
-                        site.by_parallelism);
+  auto frame = [](Frame each) -> py::object {
+    return each.code ? py::object(py::make_tuple(py::handle(each.code), each.line)) : py::none();
+  };
+  return py::make_tuple(frame(site.user), frame(site.library), frame(site.parallelism), site.in_backward);
+}
+
+inline py::list to_python(c10::ArrayRef<c10::IValue> values) {
+  py::list objects;
+  for (const auto& value : values) objects.append(torch::jit::toPyObject(value));
+  return objects;
 }
 
 }  // namespace emulation

@@ -8,7 +8,8 @@ from typing import Any
 
 from harness._torch.without_import import flight_recorder_on
 from harness._util.errors import BackendUnavailable
-from harness.emulation import build
+from harness.emulation import REAL_GPUS, build
+from harness.emulation.usage import Usage
 from harness.runtime.backends.nccl import Nccl
 from harness.runtime.backends.protocol import RankSettings
 
@@ -28,20 +29,20 @@ class Emulated(Nccl):
             raise BackendUnavailable(str(error)) from None
 
     def reserve(self, world_size: int) -> AbstractContextManager[list[dict[str, str]]]:  # type: ignore[override]
-        return nullcontext([flight_recorder_on() | {"CUDA_VISIBLE_DEVICES": ""}] * world_size)
+        return nullcontext([flight_recorder_on() | {"CUDA_VISIBLE_DEVICES": "", REAL_GPUS: ""}] * world_size)
 
     def set_up(self, settings: RankSettings, tell: Callable[[Any], None]) -> None:
         from harness.emulation import process
-        from harness.emulation.findings import Teller
+        from harness.emulation.findings import Reporter
 
         process.install()
         count = int(
             os.environ.get("MESH_HARNESS_GPUS") or os.environ.get("LOCAL_WORLD_SIZE") or process.USUAL_COUNT
         )
-        teller = Teller(tell, settings.stream_races)
-        process.configure(count, teller, settings.gpu_memory, settings.stream_races != "off")
+        reporter = Reporter(tell, settings.stream_races, settings.ignore_race)
+        process.configure(count, reporter, settings, os.environ.get("MESH_HARNESS_NODE_FOLDER"))
 
-    def peak_memory(self) -> int:
-        from harness.emulation import process
+    def peak_memory(self) -> Usage | None:
+        from harness.emulation import peaks
 
-        return process.peak_memory()
+        return peaks.finish()

@@ -8,6 +8,7 @@ from typing import Any
 from harness._torch.transports import NCCL
 from harness._torch.without_import import flight_recorder_on
 from harness._util.errors import BackendUnavailable, TooFewGpus
+from harness.emulation.usage import Usage
 from harness.runtime.backends import gpus
 from harness.runtime.backends.protocol import RankSettings
 
@@ -48,10 +49,12 @@ class Nccl:
             share = settings.gpu_memory / torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device)
 
-    def peak_memory(self) -> int | None:
+    def peak_memory(self) -> Usage | None:
         import torch
 
-        return torch.cuda.max_memory_allocated() if torch.cuda.is_initialized() else None
+        if not torch.cuda.is_initialized():
+            return None
+        return Usage(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
 
     def make_world(self, store: Any, rank: int, world_size: int, device_id: bool) -> None:
         import torch

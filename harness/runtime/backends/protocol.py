@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from harness._torch.transports import Transport
     from harness._util.errors import Finding
+    from harness.emulation.usage import Usage
 
 
 class RankSettings(Protocol):
@@ -21,6 +22,9 @@ class RankSettings(Protocol):
 
     @property
     def stream_races(self) -> str: ...
+
+    @property
+    def ignore_race(self) -> Any: ...
 
 
 class Backend(Protocol):
@@ -42,7 +46,7 @@ class Backend(Protocol):
     def set_up(self, settings: RankSettings, tell: Callable[[Finding], None]) -> None:
         """On a rank, before any of the user's code."""
 
-    def peak_memory(self) -> int | None:
+    def peak_memory(self) -> Usage | None:
         """On a rank: the most bytes that one of its devices has held."""
 
     def make_world(self, store: dist.Store, rank: int, world_size: int, device_id: bool) -> None:

@@ -21,6 +21,7 @@ from harness.training.record import folder
 
 # Slow to import and known to fork well, so they are preloaded whenever the caller uses them.
 _WORTH_PRELOADING = ("pytest", "hypothesis", "composer")
+_NEED_EMULATION = ("gpu_model", "shapes_only", "memory_snapshot")
 
 
 class LocalLauncher:
@@ -43,6 +44,9 @@ class LocalLauncher:
         placement = choice.place(wanted, options.world_size, options.share_gpu)
         if options.gpu_memory and options.backend == "auto" and placement.backend == "gloo":
             raise ValueError('gpu_memory needs GPUs, and this run would have none: use backend="emulated"')
+        for name in _NEED_EMULATION if placement.backend != "emulated" else ():
+            if getattr(options, name):
+                raise ValueError(f'{name} needs emulated GPUs: use backend="emulated"')
         return placement
 
     def launch(self, body: Callable[[], Any], options: Options, backend: str, caller: Caller) -> RunOutcome:

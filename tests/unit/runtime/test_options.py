@@ -8,6 +8,7 @@ from harness.plugin import settings
 from harness.runtime.options import FLAGGED, SWITCH, WORDS, Options
 
 SAMPLES = {"backend": "gloo", "start_method": "spawn", "timeout": "7.5", "stream_races": "warn"}
+SAMPLES["gpu_model"] = "L4"
 SAMPLES["audit_skip"] = "same-rows"
 
 

@@ -1,0 +1,33 @@
+"""Changes a library when the program imports it. Importing it ourselves would slow every start."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+_changes: dict[str, list[Callable[[Any], None]]] = defaultdict(list)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _changes else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_and_change(module: ModuleType) -> None:
+                execute(module)
+                for change in _changes[name]:
+                    change(module)
+
+            spec.loader.exec_module = execute_and_change  # type: ignore[method-assign]
+        return spec
+
+
+def after_import(name: str, change: Callable[[Any], None]) -> None:
+    if not _changes:
+        sys.meta_path.insert(0, _Finder())
+    _changes[name].append(change)
+    if module := sys.modules.get(name):
+        change(module)
