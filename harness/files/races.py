@@ -167,7 +167,9 @@ class Races:
 
     def _make(self, access: Access) -> None:
         actor, event = access
-        if event.kind == "mkdir again":  # it has shown that the whole path is there
+        if event.kind == "mkdir":  # which may fail for want of a parent
+            self._use(access, event.path, makes=True)
+        if event.kind.startswith("mkdir"):  # it has shown that the whole path is there
             for each in self._entries(event.path)[:-1]:
                 each.seen.setdefault(actor, event.serial)
         entry = self._use(access, event.path, makes=True)[-1]

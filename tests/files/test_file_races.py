@@ -170,6 +170,8 @@ def every_safe_habit():
     rank = dist.get_rank()
     os.makedirs("a/b/c", exist_ok=True)  # noqa: PTH103
     Path("d/e").mkdir(parents=True, exist_ok=True)
+    in_turn()
+    Path(f"f/{rank}").mkdir(parents=True, exist_ok=True), Path(f"f/{rank}/own").touch()
     with Path("a/log").open("a") as log:
         print(rank, file=log)
     with Path("a/lock").open("w") as lock:
