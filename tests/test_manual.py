@@ -2,13 +2,13 @@
 
 import re
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from harness.training.rules import RULES
+from tests.support import reference
+from tests.support.commands import mesh_harness
 
 ROOT = Path(__file__).parents[1]
 
@@ -26,11 +26,10 @@ def test_the_example_tests_pass(pytester):
 
 
 @pytest.mark.parametrize("example", blocks("README.md", "console")[0].split("$ mesh-harness ")[1:], ids=len)
-def test_the_readmes_reports_are_real(example):
+def test_the_readmes_reports_are_real(example, monkeypatch):
     command, *shown = filter(None, example.splitlines())
-    result = subprocess.run(
-        [sys.executable, "-m", "harness", *shlex.split(command)], cwd=ROOT, capture_output=True, text=True
-    )
+    monkeypatch.chdir(ROOT)
+    result = mesh_harness(*shlex.split(command))
     assert (result.returncode, [line for line in result.stdout.splitlines() if line in shown]) == (1, shown)
 
 
@@ -45,3 +44,7 @@ def test_the_manual_lists_the_audits_rules():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_is_that_of_the_code():
+    assert reference.PAGE.read_text() == reference.page(), "run: python -m tests.support.reference"

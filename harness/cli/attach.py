@@ -11,7 +11,7 @@ from harness.runtime.rank.script import run_script
 @click.option(
     "--after", type=float, default=60, metavar="SECONDS", help="Report after so long without progress."
 )
-@click.option("--abort", is_flag=True, help="End the job once it cannot go on.")
+@click.option("--abort", is_flag=True, help="End the job once it is proved that it cannot go on.")
 @click.option("-m", "--module", is_flag=True, help="SCRIPT is a module's name, as with `python -m`.")
 @click.argument("script")
 @click.argument("arguments", metavar="[ARGS]...", nargs=-1, type=click.UNPROCESSED)
