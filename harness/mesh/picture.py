@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from harness._util.wording import counted
 from harness.mesh.plan import SHORT_NAME, MeshPlan
 
 _GAP = "..."
@@ -55,7 +56,7 @@ def _groups(plan: MeshPlan) -> list[str]:
     for axis, size in zip(plan.names, plan.shape, strict=True):
         count = plan.world_size // size
         groups = [_GAP if index is None else _group(plan.group(axis, index)) for index in _shown(count, 8)]
-        lines.append(f"{axis}: {count} group{'s' * (count > 1)} of {size}")
+        lines.append(f"{axis}: {counted(count, 'group')} of {size}")
         per_line = max(1, _WIDTH // (max(map(len, groups)) + 1))
         lines += ["  " + " ".join(groups[at : at + per_line]) for at in range(0, len(groups), per_line)]
     return lines

@@ -54,7 +54,8 @@ class ItemCaller(Caller):
 
     def unplaced(self, error: WrongHardware) -> None:
         """A skip is no Exception, so a `pytest.raises` around the run cannot take it for its own."""
-        self.backends.update([TOO_FEW_GPUS] * isinstance(error, TooFewGpus))
+        if isinstance(error, TooFewGpus):
+            self.backends.update([TOO_FEW_GPUS])
         raise pytest.skip.Exception(str(error), _use_item_location=True) from None
 
     def announce(self, text: str, urgent: bool = False) -> None:
@@ -66,7 +67,8 @@ class ItemCaller(Caller):
 
     def finished(self, outcome: RunOutcome) -> None:
         super().finished(outcome)
-        self.backends.update([AUDITED] * outcome.audited)
+        if outcome.audited:
+            self.backends.update([AUDITED])
         self._verdict = str(outcome.verdict) if outcome.verdict else self._verdict
         for in_thread, text in () if outcome.has_failed() or outcome.verdict else outcome.unhandled:
             plugin, category = _UNHANDLED[in_thread]
@@ -76,7 +78,7 @@ class ItemCaller(Caller):
     def sign(self, report: pytest.TestReport) -> None:
         if self.backends and (report.when != "setup" or not report.passed):
             # For junit, which takes them from the teardown's report.
-            labels = [("mesh-harness", "emulated GPUs")] * ("emulated" in self.backends)
+            labels = [("mesh-harness", "emulated GPUs")] if "emulated" in self.backends else []
             for properties in self._item.user_properties, report.user_properties:
                 properties += [label for label in labels if label not in properties]
             vars(report)["ranks_backends"], self.backends = sorted(self.backends), set()

@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from harness._util.errors import BackendUnavailable
+from harness._util.wording import counted
 from harness.plugin import marks, settings
 from harness.plugin.item_caller import AUDITED, FELL_BACK, TOO_FEW_GPUS
 from harness.runtime.backends import choice
@@ -76,9 +77,7 @@ class Summary:
                 line += f"; for want of GPUs, {fell_back} fell back and {skipped} were skipped"
             terminalreporter.write_line(line)
         if count := len(self._deselected):
-            terminalreporter.write_line(
-                f"mesh-harness: {count} multi-rank test{'s' * (count > 1)} deselected"
-            )
+            terminalreporter.write_line(f"mesh-harness: {counted(count, 'multi-rank test')} deselected")
         if self._never_used_nccl():
             terminalreporter.write_line(
                 "FAILED: nccl was asked for, but no multi-rank test used it", red=True
