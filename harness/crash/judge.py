@@ -23,8 +23,9 @@ class Failure(NamedTuple):
 
 
 class Judge:
-    def __init__(self, states: States, restarts: Restarts, resume_words: tuple[str, ...]) -> None:
+    def __init__(self, states: States, restarts: Restarts, resume_words: tuple[str, ...], progress: Callable[[], None]) -> None:
         self._states, self._restarts, self._words = states, restarts, resume_words
+        self._progress = progress
         versions = dict.fromkeys(data.version for change in states.changes for data in change.data.values())
         self._saved = [each.begun_by for each in versions if each and each.begun_by and _is_binary(each)]
         self._saved = [change for change in self._saved if change.step and change in states.past]
@@ -34,9 +35,10 @@ class Judge:
         self._due: dict[Cut, int] = {}
         self._words_work_from = states.nothing
         self.failures: list[Failure] = []
-        self.untried = 0
+        self.tried = self.untried = 0
 
     def _restart(self, kill: Kill, words: tuple[str, ...]) -> Restart:
+        self._progress()
         steps = self._steps if self._restarts.count >= _RUN_TO_THE_END else None
         return self._restarts.known(kill, words) or self._restarts.run(kill, words, steps)
 
@@ -96,11 +98,10 @@ class Judge:
         start = self._words_work_from
         return any(start) and all(self._states.has(start, change) for change in self._saved)
 
-    def try_all(self, points: dict[int, Kill], progress: Callable[[int], None]) -> None:
+    def try_all(self, points: dict[int, Kill]) -> None:
         extremes = self._states.extremes()
         in_turn = sorted(points.items(), key=lambda point: point[1].cut not in extremes)
-        for done, (point, kill) in enumerate(in_turn):
-            progress(done)
+        for point, kill in in_turn:
             self._try(point, kill)
         self.failures.sort()
 
@@ -110,6 +111,7 @@ class Judge:
             self.untried += 1
             return
         restart = self._restart(kill, words)
+        self.tried += 1
         due = max((step for cut, step in self._due.items() if contains(kill.cut, cut)), default=1)
         if not restart.trouble and self._quits_early(kill.cut, restart):
             restart = replace(

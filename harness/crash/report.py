@@ -120,7 +120,12 @@ def _fix(states: States, failure: Failure) -> str:
     if trouble is Trouble.FALLS_BACK and any(each.event.kind in ("remove", "rename") for each in last):
         return _KEEP
     for mark in last:
-        behind = [each for each in _pending(states, kill) if not states.has(states.past[each], mark)]
+        # A thread is taken to follow all that its process has done so far, so it may seem to follow the mark.
+        behind = [
+            each
+            for each in _pending(states, kill)
+            if each.actor.background > mark.actor.background or not states.has(states.past[each], mark)
+        ]
         if behind and mark.event.kind != "mkdir" and not _is_begun_alike(mark, behind):
             return _JOIN if any(each.actor.background for each in behind) else _WAIT
     return _RENAME

@@ -118,7 +118,7 @@ def _silenced(caller: Caller, path: Path) -> Iterator[None]:
 
 
 def _failure(rehearsal: Rehearsal, output: Path) -> str:
-    for job in rehearsal.at_fault():
+    for job in rehearsal.at_fault() or [job for job in rehearsal.jobs if job.outcome.own_failures()]:
         if job.outcome.verdict_leads() or not isinstance(cause := job.outcome.causes()[0][1], Failed):
             return job.outcome.report() or ""
         rank = job.outcome.causes()[0][0][0]

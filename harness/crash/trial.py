@@ -70,18 +70,19 @@ class CrashTest:
         if (total := len(points)) < (self.point or 0):
             raise ValueError(f"there is no crash point {self.point}: this job has {total}")
         chosen = {self.point: points[self.point]} if self.point else points
-        judge, shown_at = Judge(states, restarts, self.resume_words), -math.inf
+        shown_at = -math.inf
 
-        def progress(done: int) -> None:
+        def progress() -> None:
             nonlocal shown_at
             if clock.monotonic() > shown_at + timing.PROGRESS_EVERY:
-                shown_at, failed = clock.monotonic(), len(judge.failures)
-                print(f"Crash test: {done} of {len(chosen)} kills tried, {failed} failed.", file=sys.stderr)
+                shown_at, done = clock.monotonic(), f"{judge.tried} of {len(chosen)} kills tried"
+                so_far = f"{len(judge.failures)} failed, after {counted(restarts.count, 'restart')}"
+                print(f"Crash test: {done}, {so_far}.", file=sys.stderr)
 
-        progress(0)
+        judge = Judge(states, restarts, self.resume_words, progress)
         judge.learn()
-        judge.try_all(chosen, progress)
-        straight.kills, straight.restarts = len(chosen) - judge.untried, restarts.count
+        judge.try_all(chosen)
+        straight.kills, straight.restarts = judge.tried, restarts.count
         straight.remarks += [
             f"Warning, in a restart: {w}" for w in restarts.warnings if w not in straight.warnings()
         ]

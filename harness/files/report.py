@@ -47,7 +47,8 @@ def shown(path: str) -> str:
 def lines_of(stack: Site) -> Site:
     """The user's line, after the line of a library that acts for it."""
     library = [frame for frame in stack if origin(frame[0]) in (Origin.USER, Origin.LIBRARY)][:1]
-    return tuple(dict.fromkeys([*library, *users_frames(stack)[:1]]))
+    users = users_frames([frame for frame in stack if origin(frame[0]) is not Origin.STDLIB] or stack)
+    return tuple(dict.fromkeys([*library, *users[:1]]))
 
 
 def is_a_cache(path: str) -> bool:

@@ -45,9 +45,8 @@ def sync(path):
 def one_file(step):
     if rank == 0:
         out.mkdir(exist_ok=True)
-        torch.save(
-            (step, everything()), part := out / ("state" if "in-place" in fault else "part")
-        )  # in-place
+        part = out / ("state" if "in-place" in fault else "part")
+        torch.save((step, everything()), part)  # in-place
         if "syncs" in fault:
             sync(part)
         if "deletes" in fault:
@@ -74,6 +73,7 @@ def shards(step):
         barrier()
     if rank == 0:
         (folder / "done").touch()  # no-barrier
+    if rank == 0 and "cleans" in fault:
         shutil.rmtree(out / str(step - 2), ignore_errors=True)
 
 

@@ -26,6 +26,7 @@ def crash_test(job, *options):
     [
         ("one_file syncs", ["--power-loss"]),
         ("shards", []),
+        pytest.param("shards cleans", [], marks=RARELY),
         pytest.param("asynchronous", [], marks=RARELY),
         pytest.param("one_file needs-a-flag", ["--resume-args=--resume"], marks=RARELY),
     ],
