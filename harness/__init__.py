@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         StreamRace,
         TrainingFault,
     )
+    from harness.composer.check.simulate import simulate
     from harness.composer.config.reader import load_plan
     from harness.hangs.live.attach import attach
     from harness.intercept.warm import expect_warm_groups
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
     from harness.mesh.plan import MeshPlan, PlanError
     from harness.runtime.api import run
     from harness.training.checks.api import assert_checkpoint_round_trips, assert_trains_like_one_process
-    from harness.training.checks.simulate import simulate
     from harness.training.diff import assert_same_training
 
 __version__ = "0.1.0"
@@ -67,7 +67,7 @@ __all__ = [
 _HOMES = {
     "harness.training.diff": ("assert_same_training",),
     "harness.training.checks.api": ("assert_checkpoint_round_trips", "assert_trains_like_one_process"),
-    "harness.training.checks.simulate": ("simulate",),
+    "harness.composer.check.simulate": ("simulate",),
     "harness._util.errors": (
         "ColdGroup",
         "Deadlock",

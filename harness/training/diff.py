@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from harness._util.wording import counted
-from harness.training.record.differences import Comparer, Difference, weights_apart
+from harness.training.compare.updates import Comparer, Difference, weights_apart
 from harness.training.record.reading import Record
 
 Folder = str | os.PathLike[str]

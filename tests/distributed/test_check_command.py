@@ -13,8 +13,8 @@ from harness.cli import main
 from harness.composer.check.stages import check_config
 from harness.composer.config.reader import read_config
 from harness.composer.subjects import SUBJECTS
-from harness.training.subjects.protocol import Limit
-from harness.training.subjects.reference import Reference
+from harness.composer.subjects.protocol import Limit
+from harness.composer.subjects.reference import Reference
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = "examples/hsdp-2x4.yaml"
@@ -137,7 +137,7 @@ def test_a_setting_that_cannot_work_fails_its_stage(check):
 
 
 def test_without_composer_there_is_no_answer_about_it(check, monkeypatch):
-    monkeypatch.setattr("harness.composer.subject.composer_is_installed", lambda: False)
+    monkeypatch.setattr("harness.composer.subjects.trainer.composer_is_installed", lambda: False)
     result = check(EXAMPLE, "--subject=composer", "--json")
     assert (result.exit_code, set(verdicts(result).values())) == (3, {"not tried"})
     assert "pip install" in result.stdout

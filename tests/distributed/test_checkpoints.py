@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from harness import plan_mesh
-from harness.training.checks import toy
+from harness.composer.subjects import toy
 from harness.training.checks.checkpoints import check_resumes, saved_run
 from harness.training.checks.damage import check_damaged_file, check_killed_save
 from tests.support.subjects import configured

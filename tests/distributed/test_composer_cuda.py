@@ -9,11 +9,11 @@ import torch
 
 import harness
 from harness import plan_mesh
-from harness.training.checks import toy
+from harness.composer.subjects import toy
+from harness.composer.subjects.protocol import Settings
 from harness.training.checks.checkpoints import check_resumes, saved_run
 from harness.training.checks.drive import build
 from harness.training.checks.training import check_training
-from harness.training.subjects.protocol import Settings
 
 pytestmark = [pytest.mark.nccl_only, pytest.mark.subjects("composer", "composer-patched")]
 HSDP = plan_mesh(4, replicate=2)

@@ -14,13 +14,13 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 import harness
 from harness import plan_mesh
-from harness.composer.subject import Composer
+from harness.composer.check.mesh import check_mesh
+from harness.composer.subjects import toy
+from harness.composer.subjects.trainer import Composer
 from harness.mesh.plan import REPLICATE
-from harness.training.checks import toy
 from harness.training.checks.checkpoints import check_resumes, saved_run
 from harness.training.checks.damage import check_damaged_file
 from harness.training.checks.drive import DrivenRun, build, launch
-from harness.training.checks.mesh import check_mesh
 from harness.training.checks.training import check_training, check_warm_groups
 from tests.support.known_faults import FAULTS
 from tests.support.subjects import configured

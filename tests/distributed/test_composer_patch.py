@@ -15,12 +15,11 @@ from torch.distributed.device_mesh import DeviceMesh
 import harness
 import harness.composer
 from harness import plan_mesh
-from harness.composer.subject import as_composer_model, composer_device
-from harness.composer.subjects import make_subject
+from harness.composer.subjects import make_subject, toy
+from harness.composer.subjects.protocol import Settings
+from harness.composer.subjects.trainer import as_composer_model, composer_device
 from harness.mesh.plan import REPLICATE, SHARD, TENSOR
-from harness.training.checks import toy
-from harness.training.subjects.loop import part_of
-from harness.training.subjects.protocol import Settings
+from harness.training.checks.loop import part_of
 
 pytestmark = pytest.mark.composer
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hsdp-2x4.yaml"

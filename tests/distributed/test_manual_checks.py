@@ -24,7 +24,7 @@ def test_training_checkpoints_and_simulation():
 @pytest.mark.composer
 def test_the_patch():
     def script():
-        from harness.composer.subject import composer_device
+        from harness.composer.subjects.trainer import composer_device
 
         type(composer_device()).dist_backend = str(dist.get_backend())
         names = {"__name__": "manual"}

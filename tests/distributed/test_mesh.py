@@ -9,11 +9,11 @@ import torch.distributed as dist
 
 import harness
 from harness import plan_mesh
+from harness.composer.check.mesh import check_mesh, observe
 from harness.composer.config.reader import read_config
+from harness.composer.subjects.protocol import Settings
 from harness.mesh.plan import REPLICATE, SHARD, TENSOR
 from harness.training.checks.drive import launch
-from harness.training.checks.mesh import check_mesh, observe
-from harness.training.subjects.protocol import Settings
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "hsdp-2x4.yaml"
 IGNORED = pytest.mark.known_fault("ignored layout")

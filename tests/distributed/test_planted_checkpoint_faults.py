@@ -141,11 +141,11 @@ CHECKPOINT_FAULTS = {
     ),
     "a lost random state": (
         {"model": lambda: Net(nn.Dropout())},
-        "the random generator was not restored on ranks 0, 1",
+        "the RNG state was not restored on ranks 0, 1",
     ),
     "one rank's random state for all": (
         {"model": lambda: Net(nn.Dropout()), **also(generators, set_rng_states, owner=int)},
-        "the random generator was not restored on rank 1: .* It came back as rank 0's",
+        "the RNG state was not restored on rank 1: .* It came back as rank 0's",
     ),
     "one rank's statistics for all": (
         {"model": lambda: Net(nn.BatchNorm1d(5))},

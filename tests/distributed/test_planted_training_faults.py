@@ -38,6 +38,17 @@ def times(factor, **options):
     return parallelize
 
 
+def all_times(factor, **options):
+    def scale(module, inputs, output):
+        output.register_hook(lambda gradient: gradient * factor)
+
+    def parallelize(model, mesh):
+        model.register_forward_hook(scale)
+        fully_shard(model, mesh=mesh, **options)
+
+    return parallelize
+
+
 def summing_ddp(model, mesh):
     wrapped = DistributedDataParallel(model)
     wrapped.register_comm_hook(
@@ -133,6 +144,11 @@ TRAINING_FAULTS = {
         {"parallelize": times(0.5, **BF16), "precision": torch.bfloat16},
         r"gradient of first.weight .* which is one over the world size",
     ),
+    "all gradients off by 5% in bf16": (
+        FLAT,
+        {"parallelize": all_times(1.05, **BF16), "precision": torch.bfloat16},
+        r"1\.0[45]\d* times as large",
+    ),
     "a NaN gradient": (
         FLAT,
         {"parallelize": times(torch.nan)},
@@ -213,17 +229,17 @@ TRAINING_FAULTS = {
     "recomputing with another dropout mask": (
         FLAT,
         {"model": lambda: Net(nn.Dropout()), "parallelize": recomputing_afresh},
-        "activation checkpointing that does not keep the generator's state",
+        "activation checkpointing that does not keep the RNG state",
     ),
     "tensor-parallel ranks with their own masks": (
         plan_mesh(2, tensor=2),
         {"model": lambda: Net(nn.Dropout()), "parallelize": last_layer_split(seed_of=dist.get_rank)},
         "must draw the same mask",
     ),
-    "a layer that mixes rows": (
+    "a layer that mixes samples": (
         FLAT,
         {"model": lambda: Net(nn.BatchNorm1d(5))},
-        "the sharding is sound. Look for .* a layer that mixes rows",
+        "the sharding is sound. Look for .* a layer that mixes samples",
     ),
 }
 

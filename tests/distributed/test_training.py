@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness import plan_mesh
-from harness.training.checks import toy
+from harness.composer.subjects import toy
 from harness.training.checks.training import check_training, check_warm_groups
 from tests.support.subjects import configured
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from harness.composer.subjects import SUBJECTS, composer_is_installed, make_subject
-from harness.training.subjects.protocol import Settings
+from harness.composer.subjects.protocol import Settings
 from tests.support.known_faults import FAULTS
 
 _NO_COMPOSER = 'Composer is not installed: run `pip install ".[composer]"`, or `nox -s composer`'

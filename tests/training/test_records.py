@@ -120,7 +120,7 @@ def test_an_exact_resume(straight, tmp_path):
         ({"lost": "model"}, "at step 4 the weights differ"),
         ({"lost": "optimizer"}, "at step 4 the optimizer's state differs"),
         ({"lost": "schedule"}, "at step 5 the learning rate differs"),
-        ({"lost": "generator"}, "at step 4 the random generator was not restored"),
+        ({"lost": "generator"}, "at step 4 the RNG state was not restored"),
         ({"first": 0}, "at step 4 the inputs differ"),
     ],
 )

@@ -7,8 +7,8 @@ from typing import Any
 
 from harness._util.wording import listed
 from harness.composer.config.model import Config
+from harness.composer.subjects.protocol import Settings
 from harness.mesh.plan import DEGREE_KEY, REPLICATE, SHARD, TENSOR, MeshPlan
-from harness.training.subjects.protocol import Settings
 
 _ON_META = "meta", "mixed"
 # These name parts of the user's program, or ranks of the real world.

@@ -10,23 +10,23 @@ import torch
 import torch.distributed as dist
 
 from harness._util.errors import BackendUnavailable, RunError, RunTimeout
+from harness.composer.check.mesh import check_mesh
 from harness.composer.check.report import Report, Stage
 from harness.composer.check.scaling import ScaledJob, fit, wants_gpus
+from harness.composer.check.simulate import MAX_WORLD_SIZE, simulate
 from harness.composer.config.model import Config
 from harness.composer.config.trainer import batch_problem
-from harness.composer.subjects import make_subject
+from harness.composer.subjects import make_subject, toy
+from harness.composer.subjects.protocol import Limit, NamedSubject
+from harness.composer.subjects.reference import dtype_named, mixed_dtypes
 from harness.runtime.backends import choice
 from harness.runtime.caller import Caller, calling
 from harness.runtime.limits import max_ranks
 from harness.runtime.options import Options
-from harness.training.checks import toy
 from harness.training.checks.checkpoints import check_resumes, saved_run
 from harness.training.checks.drive import launch
-from harness.training.checks.mesh import check_mesh
-from harness.training.checks.simulate import MAX_WORLD_SIZE, simulate
+from harness.training.checks.subject import Subject, Workload
 from harness.training.checks.training import check_training, check_warm_groups
-from harness.training.subjects.protocol import Limit, NamedSubject, Subject, Workload
-from harness.training.subjects.reference import dtype_named, mixed_dtypes
 
 Progress = Callable[[str], AbstractContextManager[Any]]
 _COMFORTABLE = 8  # ranks that two cores take through every stage in well under a minute
@@ -108,7 +108,7 @@ def _batch_size(config: Config) -> Stage:
     size = config.plan.world_size
     if problem := batch_problem(config.trainer, size):
         return Stage("batch size", "failed", problem, "Change it, or llm-foundry will refuse to start.")
-    return Stage("batch size", "passed", f"{config.trainer.global_batch} rows divide among {size} ranks.")
+    return Stage("batch size", "passed", f"{config.trainer.global_batch} samples divide among {size} ranks.")
 
 
 def _mesh(subject: Subject, job: ScaledJob, timeout: float) -> str:

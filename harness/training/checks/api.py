@@ -9,14 +9,14 @@ import torch
 from harness.mesh.gradients import step_mixed_groups_singly
 from harness.mesh.plan import MeshPlan
 from harness.runtime.caller import current
-from harness.training.checks import checkpoints, damage, drive, toy, training
-from harness.training.subjects.loop import Clip
-from harness.training.subjects.own import OwnCode, Parallelize, Transfer
-from harness.training.subjects.protocol import Workload
+from harness.training.checks import checkpoints, damage, drive, training
+from harness.training.checks.loop import Clip
+from harness.training.checks.own import OwnCode, Parallelize, Transfer
+from harness.training.checks.subject import Workload
 
 
 def _adamw(model: torch.nn.Module) -> torch.optim.Optimizer:
-    optimizer = toy.adamw(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     optimizer.register_step_pre_hook(step_mixed_groups_singly)
     return optimizer
 
@@ -45,8 +45,8 @@ def assert_trains_like_one_process(
 
     Args:
         model: Builds the whole, unsharded model, on a real device or on meta.
-        batches: One whole batch for each step. Its tensors are split among the ranks by rows.
-        loss: `loss(model, batch)` gives the mean over the batch's rows.
+        batches: One whole batch for each step. Its tensors are split among the ranks along their first axis.
+        loss: `loss(model, batch)` gives the mean over the batch's samples.
         parallelize: `parallelize(model, mesh)` shards the model. It returns None, the model to train,
             or `(model, optimizer)` if it makes the optimizer too.
         optimizer: `optimizer(model)` makes the optimizer. The default is AdamW with lr=0.01.
@@ -61,17 +61,9 @@ def assert_trains_like_one_process(
         run_options: For `harness.run`, such as `timeout`.
     """
     __tracebackhide__ = True
+    batches = _listed(batches)
     workload = Workload(
-        model,
-        _listed(batches),
-        loss,
-        optimizer,
-        seed,
-        microbatches,
-        max_grad_norm,
-        precision,
-        unsharded,
-        scheduler,
+        model, batches, loss, optimizer, seed, microbatches, max_grad_norm, precision, unsharded, scheduler
     )
     _refuse_misuse([plan], workload, clip, run_options, parallelize=parallelize)
     with _labelled(run_options):
@@ -115,17 +107,9 @@ def assert_checkpoint_round_trips(
     """
     __tracebackhide__ = True
     plans = [plan, *([reshard_to] if isinstance(reshard_to, MeshPlan) else reshard_to)]
+    batches = _listed(batches)
     workload = Workload(
-        model,
-        _listed(batches),
-        loss,
-        optimizer,
-        seed,
-        microbatches,
-        max_grad_norm,
-        precision,
-        unsharded,
-        scheduler,
+        model, batches, loss, optimizer, seed, microbatches, max_grad_norm, precision, unsharded, scheduler
     )
     _refuse_misuse(plans, workload, clip, run_options, parallelize=parallelize, save=save, load=load)
     subject = OwnCode(parallelize, clip, save, load)

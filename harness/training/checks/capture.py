@@ -7,6 +7,7 @@ import torch
 
 from harness._util import frames
 from harness.training.checks.captured import Captured, CapturedStep, State
+from harness.training.checks.subject import Run
 from harness.training.keys import BUFFER, CLIPPED, Key
 from harness.training.pieces import Pieces
 from harness.training.rank import tensors
@@ -14,7 +15,6 @@ from harness.training.rank.parts import contents_of, plain_name
 from harness.training.rank.randomness import rng_states
 from harness.training.rank.shards import digest, shard_of
 from harness.training.rank.tensors import held_by
-from harness.training.subjects.protocol import Run
 
 frames.mark(__file__, frames.Role.OBSERVER)
 

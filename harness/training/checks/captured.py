@@ -13,7 +13,7 @@ class State:
     values: dict[str, Any]
     """The optimizer's settings, the scheduler's state and the modules' extra state, named in prose."""
     steps_done: int
-    generators: dict[str, Any]
+    rng: dict[str, Any]
 
 
 @dataclass

@@ -13,13 +13,13 @@ from torch.distributed.checkpoint.api import CheckpointException
 from harness._util.errors import add_note
 from harness.mesh.plan import MeshPlan
 from harness.training.checks.captured import Captured, State, settled
-from harness.training.checks.compare import unequal_replicas
 from harness.training.checks.drive import DrivenRun, launch, refuse_misfit
 from harness.training.checks.judge import Judge
-from harness.training.checks.states import generator_problems, state_problems
+from harness.training.checks.states import rng_problems, state_problems
+from harness.training.checks.subject import Checkpoint, Subject, Workload
 from harness.training.checks.training import in_one_process
+from harness.training.compare.expected import unequal_replicas
 from harness.training.keys import WEIGHT
-from harness.training.subjects.protocol import Checkpoint, Subject, Workload
 
 
 @dataclass
@@ -90,7 +90,7 @@ def check_resumes(saved: Saved, plan: MeshPlan) -> None:
     elif problem := next(_run_problems(records, saved, "the uninterrupted run"), None):
         # These count only if they have an effect: DDP, for one, gives every rank rank 0's buffers anyway.
         causes = chain(
-            state_problems(loaded, due), generator_problems(loaded, saved.uninterrupted, checkpoint.step)
+            state_problems(loaded, due), rng_problems(loaded, saved.uninterrupted, checkpoint.step)
         )
         if cause := next(causes, None):
             raise AssertionError(

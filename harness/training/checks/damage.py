@@ -11,7 +11,7 @@ from harness.training.checks.captured import Captured, settled
 from harness.training.checks.checkpoints import Saved, finish, new_checkpoint, plain_errors
 from harness.training.checks.drive import DrivenRun, launch
 from harness.training.checks.states import state_problems
-from harness.training.subjects.protocol import Checkpoint
+from harness.training.checks.subject import Checkpoint
 
 
 def check_damaged_file(saved: Saved, how: str) -> str | None:

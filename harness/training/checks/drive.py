@@ -16,10 +16,10 @@ from harness.runtime.api import run
 from harness.training.checks import structure
 from harness.training.checks.capture import Capture, model_pieces
 from harness.training.checks.captured import Captured
+from harness.training.checks.loop import data_parallel_size, map_tensors, part_of
+from harness.training.checks.subject import Checkpoint, Subject, Workload
 from harness.training.checks.unset import marking_new_memory, unset_problems
 from harness.training.rank.parts import unwrapped
-from harness.training.subjects.loop import data_parallel_size, map_tensors, part_of
-from harness.training.subjects.protocol import Checkpoint, Subject, Workload
 
 
 def launch(subject: Subject, plan: MeshPlan | None, body: Any, **options: Any) -> list[Any]:
@@ -32,20 +32,20 @@ def launch(subject: Subject, plan: MeshPlan | None, body: Any, **options: Any) -
 def refuse_misfit(plan: MeshPlan, workload: Workload) -> None:
     parts = data_parallel_size(plan) * workload.microbatches
     for index, batch in enumerate(workload.batches):
-        rows = _row_counts(batch)
-        if len(rows) != 1:
+        counts = _sample_counts(batch)
+        if len(counts) != 1:
             raise ValueError(
-                f"batches[{index}] must hold tensors that all have the same number of rows, "
-                f"but it has {sorted(rows) or 'none'}."
+                f"batches[{index}] must hold tensors that all have the same number of samples, "
+                f"but it has {sorted(counts) or 'none'}."
             )
-        if (count := rows.pop()) % parts or not count:
+        if (count := counts.pop()) % parts or not count:
             raise ValueError(
-                f"batches[{index}] has {count} rows, which is not a positive multiple of {parts} "
+                f"batches[{index}] has {count} samples, which is not a positive multiple of {parts} "
                 f"({data_parallel_size(plan)} data-parallel ranks x {workload.microbatches} microbatches)."
             )
 
 
-def _row_counts(batch: Any) -> set[int]:
+def _sample_counts(batch: Any) -> set[int]:
     found: list[torch.Tensor] = []
     map_tensors(lambda tensor: found.append(tensor), batch)
     return {len(tensor) for tensor in found if tensor.ndim}
@@ -105,7 +105,7 @@ class DrivenRun:
             )
         )
         if not checkpoint:
-            _move_generators_apart(index)
+            _move_rng_apart(index)
         self._capture = Capture(run, wrapped, built, clips=workload.max_grad_norm is not None)
         self.captured = self._capture.captured
 
@@ -114,8 +114,8 @@ class DrivenRun:
         return self.captured
 
 
-def _move_generators_apart(index: int) -> None:
-    """Ranks that read different rows soon draw different numbers, so one state cannot serve for all."""
+def _move_rng_apart(index: int) -> None:
+    """Ranks that read different samples soon draw different numbers, so one state cannot serve for all."""
     for _ in range(index):
         for draw in (
             random.random,

@@ -10,20 +10,22 @@ import numpy as np
 from harness.mesh.build import device
 from harness.mesh.plan import TENSOR, MeshPlan
 from harness.training.checks.captured import Captured, CapturedStep, State
-from harness.training.checks.compare import (
+from harness.training.checks.drive import data_index
+from harness.training.checks.dropout import without_dropout
+from harness.training.checks.loop import data_parallel_size
+from harness.training.checks.one_process import FACTOR, LOSS, OneProcess
+from harness.training.checks.subject import Workload
+from harness.training.compare.expected import (
+    Expected,
     differences,
     exactly,
     likely_factors,
     plain_factor,
     unequal_replicas,
 )
-from harness.training.checks.drive import data_index
-from harness.training.checks.dropout import without_dropout
-from harness.training.checks.one_process import LOSS, Expected, OneProcess
+from harness.training.compare.factors import common_factor
 from harness.training.keys import BUFFER, GRADIENT, Key
 from harness.training.pieces import Array, Pieces, assemble
-from harness.training.subjects.loop import data_parallel_size
-from harness.training.subjects.protocol import Workload
 
 _ONE = "one process"
 
@@ -112,7 +114,7 @@ class Judge:
             if draws and self.dropout:
                 return (
                     "\nOne process drew the same random numbers as the ranks. Look for activation "
-                    "checkpointing that does not keep the generator's state."
+                    "checkpointing that does not keep the RNG state."
                 )
             if draws:
                 return ""
@@ -122,8 +124,8 @@ class Judge:
                 return ""
             return (
                 "\nOne process gets the same gradients if it splits the batch as the ranks do, so the "
-                "sharding is sound. Look for a loss that is not a mean over equal rows, or a layer that "
-                "mixes rows."
+                "sharding is sound. Look for a loss that is not a mean over equal numbers of samples, or a "
+                "layer that mixes samples."
             )
 
         if replayed := not draws or self._can_replay():
@@ -140,6 +142,12 @@ class Judge:
         if replayed:
             for problem in differences(gradients, due, _ONE, factors):
                 yield problem + blame_the_model()
+            common = common_factor(assemble(gradients), {key: each.values for key, each in due.items()})
+            if common and abs(common.ratio - 1) > (allowed := expected[FACTOR].tolerance):
+                yield (
+                    f"the gradients are {common.ratio:.4g} times as large as in one process (rounding "
+                    f"explains {allowed:.1%}). Look for a loss or a gradient that is scaled differently."
+                )
         else:
             lowest = assemble(gradients)
             due = {key: Expected(lowest[key], due[key].tolerance) for key in due.keys() & lowest.keys()}

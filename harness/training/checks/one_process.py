@@ -6,7 +6,7 @@ therefore never builds up from step to step, and the tolerances can stay near th
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,26 +15,24 @@ from harness._torch.training_wrappers import tree_map_only
 from harness.mesh.build import device
 from harness.training.checks.captured import State
 from harness.training.checks.drive import build, on_device
+from harness.training.checks.loop import part_of
+from harness.training.checks.subject import Workload
+from harness.training.compare.expected import Expected
+from harness.training.compare.factors import common_factor
+from harness.training.compare.measure import distance, size_of
+from harness.training.compare.rounding import factor_allowed
 from harness.training.keys import BUFFER, CLIPPED, GRADIENT, STATE, WEIGHT, Key
-from harness.training.measure import distance, size_of
 from harness.training.pieces import Array, join
 from harness.training.rank import tensors
 from harness.training.rank.parts import contents_of
 from harness.training.rank.randomness import rng_states, set_rng_states
 from harness.training.rank.shards import as_array
-from harness.training.subjects.loop import part_of
-from harness.training.subjects.protocol import Workload
 
-LOSS = Key("loss", "")
+LOSS, FACTOR = Key("loss", ""), Key("factor on all gradients", "")
 # If the mesh's error is one more sample of the noise, it passes MARGIN times the largest of SAMPLES
 # about once in 4,000 for a scalar. The floor below, and a tensor's many elements, make it far rarer.
 SAMPLES, MARGIN = 8, 4
 _FINEST = 2.0**-20  # 8 float32 roundings, for sums taken in another order
-
-
-class Expected(NamedTuple):
-    values: Array
-    tolerance: float
 
 
 def rounding(dtype: torch.dtype) -> float:
@@ -82,7 +80,7 @@ class OneProcess:
     ) -> dict[Key, Expected]:
         """`backward`, with the scatter that its results show when every weight is off by one rounding.
 
-        With `ranks`, each of them has a slice, and takes it with its own buffers and random generators.
+        With `ranks`, each of them has a slice, and takes it with its own buffers and RNG state.
         """
         parts = len(ranks) * self._workload.microbatches if ranks else 1
         self._load(state)
@@ -93,7 +91,8 @@ class OneProcess:
             )
         precision = self._workload.precision
         unit = max(rounding(precision or value.dtype) for value in self._parameters.values())
-        noise = dict.fromkeys(exact, 0.0)
+        noise, scatter = dict.fromkeys(exact, 0.0), 0.0
+        gradients = {key: values for key, values in exact.items() if key.kind == GRADIENT}
         generator = torch.Generator().manual_seed(0)
         for _ in range(SAMPLES):
             self._load(state)
@@ -101,12 +100,13 @@ class OneProcess:
                 sample = self._run(batch, parts, ranks)
             for key in exact.keys() & sample.keys():
                 noise[key] = max(noise[key], size_of(distance(sample[key], exact[key])))
-        expected = {
-            key: Expected(values, MARGIN * noise[key] + unit * size_of(values) * (values.dtype.kind in "fc"))
-            for key, values in exact.items()
-        }
-        gradients = [value for key, value in expected.items() if key.kind == GRADIENT]
-        if not any(value.tolerance < size_of(value.values) / 2 for value in gradients):
+            if common := common_factor(sample, gradients):
+                scatter = max(scatter, abs(common.ratio - 1))
+        expected = {FACTOR: Expected(np.array(1.0), max(factor_allowed(unit), MARGIN * scatter))}
+        for key, values in exact.items():
+            floor = unit * size_of(values) if values.dtype.kind in "fc" else 0
+            expected[key] = Expected(values, MARGIN * noise[key] + floor)
+        if not any(expected[key].tolerance < size_of(values) / 2 for key, values in gradients.items()):
             raise ValueError(
                 "No gradient stands out from the rounding noise in one process, so a fault could not show. "
                 "Use batches on which the model has something to learn, or a finer precision."
@@ -145,7 +145,7 @@ class OneProcess:
             if ranks and not index % self._workload.microbatches:
                 rank = ranks[index // self._workload.microbatches]
                 self._load({key: join([piece]) for key, piece in rank.tensors.items() if key.kind == BUFFER})
-                set_rng_states(rank.generators)
+                set_rng_states(rank.rng)
             loss = self._workload.loss(self._model, on_device(part_of(batch, index, parts)))
             (loss / parts).backward()
             total += loss.item() / parts

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from harness._util.wording import name_ranks
 from harness.training.checks.captured import Captured, State
-from harness.training.checks.compare import differences, exactly
+from harness.training.compare.expected import differences, exactly
 from harness.training.keys import BUFFER, STATE, WEIGHT, Key, comparable
 from harness.training.pieces import Piece, Pieces
 
@@ -37,14 +37,14 @@ def state_problems(
     yield from _value_problems(found, expected, other, same_mesh)
 
 
-def generator_problems(found: Sequence[State], saved: Sequence[Captured], step: int) -> Iterator[str]:
+def rng_problems(found: Sequence[State], saved: Sequence[Captured], step: int) -> Iterator[str]:
     """Of the generators that training draws from."""
-    for name in found[0].generators:
-        due = [record.states[step].generators.get(name) for record in saved]
-        if any(record.states[-1].generators.get(name) != due[rank] for rank, record in enumerate(saved)):
-            has = [state.generators[name] for state in found]
+    for name in found[0].rng:
+        due = [record.states[step].rng.get(name) for record in saved]
+        if any(record.states[-1].rng.get(name) != due[rank] for rank, record in enumerate(saved)):
+            has = [state.rng[name] for state in found]
             if ranks := [rank for rank, state in enumerate(has) if state != due[rank]]:
-                lost = f"the random generator was not restored on {name_ranks(ranks)}: it is {name}'s."
+                lost = f"the RNG state was not restored on {name_ranks(ranks)}: it is {name}'s generator."
                 if has[ranks[0]] in due:
                     yield f"{lost} It came back as rank {due.index(has[ranks[0]])}'s. {_OWN}"
                 else:

@@ -9,7 +9,7 @@ from harness.training.checks.captured import Captured, settled
 from harness.training.checks.drive import DrivenRun, launch, refuse_misfit
 from harness.training.checks.dropout import without_dropout
 from harness.training.checks.judge import Judge, start_problems
-from harness.training.subjects.protocol import Subject, Workload
+from harness.training.checks.subject import Subject, Workload
 
 
 def check_training(subject: Subject, plan: MeshPlan, workload: Workload, **options: Any) -> None:

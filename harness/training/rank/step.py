@@ -36,7 +36,7 @@ class Work:
 
 
 class Step:
-    """`held` are the optimizer's parts. `rest` are those that none has stepped, and come once for each `Work`."""
+    """`held` are the optimizer's parts. `rest` are those that none has stepped, once for each `Work`."""
 
     def __init__(
         self,

@@ -5,8 +5,7 @@ import numpy as np
 from expecttest import assert_expected_inline
 
 from harness import plan_mesh
-from harness.training.checks.compare import differences, likely_factors, unequal_replicas
-from harness.training.checks.one_process import Expected
+from harness.training.compare.expected import Expected, differences, likely_factors, unequal_replicas
 from harness.training.keys import Key
 from harness.training.pieces import Piece
 

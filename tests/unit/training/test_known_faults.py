@@ -2,7 +2,7 @@
 
 import pytest
 
-import harness.composer.subject  # noqa: F401 (pytester would drop it from sys.modules after the first run)
+import harness.composer.subjects.trainer  # noqa: F401 (pytester would drop it from sys.modules after the first run)
 
 # In place of the harness's plugin, which these tests do not need.
 OPTIONS = """

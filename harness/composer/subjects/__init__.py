@@ -4,12 +4,12 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
 
-from harness.training.subjects.protocol import Settings
+from harness.composer.subjects.protocol import Settings
 
 SUBJECTS = {
-    "reference": "harness.training.subjects.reference:Reference",
-    "composer": "harness.composer.subject:Composer",
-    "composer-patched": "harness.composer.subject:PatchedComposer",
+    "reference": "harness.composer.subjects.reference:Reference",
+    "composer": "harness.composer.subjects.trainer:Composer",
+    "composer-patched": "harness.composer.subjects.trainer:PatchedComposer",
 }
 
 

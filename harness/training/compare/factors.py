@@ -1,16 +1,16 @@
 """Finds gradients that are multiples of those of another run, which rounding and other inputs cannot give."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import median
 
 import numpy as np
 
+from harness.training.compare.measure import Fit, fit, length
+from harness.training.compare.rounding import Allowance
 from harness.training.keys import Key
-from harness.training.measure import fit, length
 from harness.training.pieces import Array
 from harness.training.record.reading import Update
-from harness.training.record.rounding import Allowance
 
 _FEWEST = 8  # different values, for a common factor to be no chance
 _CLEAN = 1 / 64  # of a factor's distance from 1, what it may leave unexplained
@@ -21,23 +21,31 @@ def _are_telling(arrays: Iterable[Array]) -> bool:
     return sum(len(np.unique(each.reshape(-1)[:4096])) for each in arrays) >= _FEWEST
 
 
+def common_factor(found: Mapping[Key, Array], expected: Mapping[Key, Array]) -> Fit | None:
+    """That of the median gradient. It shows well inside the rounding of any one of them."""
+    fits = [each for key in _strong(expected) if key in found and (each := fit(found[key], expected[key]))]
+    return Fit(*map(median, zip(*fits, strict=True))) if fits else None
+
+
+def _strong(gradients: Mapping[Key, Array]) -> list[Key]:
+    sizes = {key: length(values) for key, values in gradients.items()}
+    whole = math.hypot(*sizes.values())
+    return [key for key in sizes if sizes[key] > _FAINT * whole]
+
+
 class Factors:
     def __init__(self, first: Update, second: Update, keys: list[Key], allowance: Allowance) -> None:
         self._a, self._b, self._allowance = first, second, allowance
         self._fits = {key: found for key in keys if (found := fit(second.tensors[key], first.tensors[key]))}
-        sizes = {key: length(first.tensors[key]) for key in self._fits}
-        whole = math.hypot(*sizes.values())
-        self.strong = [key for key in sizes if sizes[key] > _FAINT * whole]
+        self.strong = _strong({key: first.tensors[key] for key in self._fits})
 
     def of_all(self) -> float | None:
-        """One that most parameters agree on. It shows well inside the rounding of any one of them."""
-        if not _are_telling(self._a.tensors[key] for key in self.strong):
+        """One that most parameters agree on."""
+        expected = {key: self._a.tensors[key] for key in self.strong}
+        if not _are_telling(expected.values()) or not (common := common_factor(self._b.tensors, expected)):
             return None
         fits = {key.name: self._fits[key] for key in self.strong}
-        ratio, left = (
-            median(each.ratio for each in fits.values()),
-            median(each.left for each in fits.values()),
-        )
+        ratio, left = common
         off = abs(ratio - 1)
         agree = [
             name

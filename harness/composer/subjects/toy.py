@@ -11,7 +11,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.nn import functional
 
 from harness.mesh.plan import SHARD, TENSOR, MeshPlan
-from harness.training.subjects.protocol import Workload
+from harness.training.checks.subject import Workload
 
 _VOCABULARY, _WIDTH, _LENGTH, _HEAD_WIDTH = 13, 10, 5, 2
 
@@ -100,9 +100,9 @@ def heads_for(plans: Iterable[MeshPlan]) -> int:
 
 def workload(*plans: MeshPlan, steps: int = 3, root_parameter: bool = False, **changes: Any) -> Workload:
     """The toy, sized to suit all of these plans. `changes` are fields of Workload."""
-    rows = 2 * changes.get("microbatches", 1) * math.lcm(*(plan.world_size for plan in plans))
+    samples = 2 * changes.get("microbatches", 1) * math.lcm(*(plan.world_size for plan in plans))
     tokens = torch.randint(
-        _VOCABULARY, (steps, rows, _LENGTH + 1), generator=torch.Generator().manual_seed(0)
+        _VOCABULARY, (steps, samples, _LENGTH + 1), generator=torch.Generator().manual_seed(0)
     )
     fields: dict[str, Any] = {
         "model": functools.partial(Toy, heads_for(plans), root_parameter),

@@ -8,6 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from harness._util.wording import listed, name_ranks
+from harness.training.compare import causes
+from harness.training.compare.factors import Factors
+from harness.training.compare.measure import distance, length, times_as_large
+from harness.training.compare.rounding import FINEST, Allowance, epsilon_of, finite
 from harness.training.keys import (
     BUFFER,
     GRADIENT,
@@ -19,12 +23,8 @@ from harness.training.keys import (
     comparable,
     name_setting,
 )
-from harness.training.measure import distance, length, times_as_large
 from harness.training.pieces import Array
-from harness.training.record import causes
-from harness.training.record.factors import Factors
 from harness.training.record.reading import Record, Update
-from harness.training.record.rounding import FINEST, Allowance, epsilon_of, finite
 
 _SLACK = 0.02  # within which a factor is called by a whole number
 

@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from harness._util.wording import name_ranks
 from harness.mesh.plan import REPLICATE, SHARD, TENSOR, MeshPlan
-from harness.training.checks.one_process import Expected
+from harness.training.compare.measure import distance, fit, size_of
 from harness.training.keys import Key
-from harness.training.measure import distance, fit, size_of
 from harness.training.pieces import Array, Box, Piece, Pieces, assemble
+
+
+class Expected(NamedTuple):
+    values: Array
+    tolerance: float
 
 
 def largest(gaps: Array) -> float:

@@ -9,8 +9,8 @@ from collections import defaultdict
 
 import numpy as np
 
+from harness.training.compare.measure import length
 from harness.training.keys import GRADIENT, Key
-from harness.training.measure import length
 from harness.training.pieces import Array
 from harness.training.record.reading import Update
 
@@ -31,6 +31,11 @@ def epsilon_of(dtype: str) -> float:
 
 def finite(values: Array) -> Array:
     return np.nan_to_num(values, nan=0, posinf=0, neginf=0)
+
+
+def factor_allowed(epsilon: float) -> float:
+    """How far from 1 a factor on all gradients may be. Only a few scalars on their way can give one."""
+    return max(2 * FINEST, 3 * epsilon)
 
 
 class Allowance:
@@ -81,9 +86,8 @@ class Allowance:
         return self.smooth(name) + (_FLIPS + 2 * math.sqrt(self.drift) if name in self._flipped else 0)
 
     def factor(self, is_clean: bool) -> float:
-        """How far from 1 a factor on all gradients may be. Only a few scalars on their way can give one."""
         epsilon = max([0 if is_clean else self._frozen_epsilon, *self._epsilons.values()])
-        return max(2 * FINEST, 3 * epsilon) + 2 * _SENSITIVITY * self.drift
+        return factor_allowed(epsilon) + 2 * _SENSITIVITY * self.drift
 
     @property
     def is_too_loose(self) -> bool:

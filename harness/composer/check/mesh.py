@@ -13,7 +13,7 @@ from harness.mesh.build import device
 from harness.mesh.plan import TENSOR, MeshPlan
 from harness.training.checks.drive import launch
 from harness.training.checks.structure import planned_group, show_group
-from harness.training.subjects.protocol import Subject
+from harness.training.checks.subject import Subject
 
 
 @dataclass(frozen=True)

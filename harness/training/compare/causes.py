@@ -14,7 +14,7 @@ CLIPPED_BY_PARAMETER = (
 
 def why_gradients_differ(first: Update, second: Update, resumed: bool) -> tuple[str, str]:
     """The cause in a few words, if one is known, and what to do about it."""
-    lost = "was not restored" if resumed else "is in another state"
+    lost = "was not restored" if resumed else "differs"
     fix = (
         "Save each rank's RNG state with the checkpoint, and restore it last."
         if resumed
@@ -22,21 +22,21 @@ def why_gradients_differ(first: Update, second: Update, resumed: bool) -> tuple[
     )
     alike = first.facts.keys() == second.facts.keys()
     if first.total("inputs") != second.total("inputs"):
-        rows = first.total("rows"), second.total("rows")
-        if rows[0] != rows[1]:
+        counts = first.total("rows"), second.total("rows")
+        if counts[0] != counts[1]:
             return "the inputs differ", (
-                f"{first.record} read {rows[0]} samples in this step, and {second.record} read {rows[1]}. "
+                f"{first.record} read {counts[0]} samples in this step, and {second.record} {counts[1]}. "
                 "Keep the samples of a step the same, over all ranks and microbatches."
             )
-        if alike and (name := _generator_apart(first, second, "drawn_before")):
-            return f"the inputs differ, and the random generator {lost}", f"It is {name}'s. {fix}"
+        if alike and (name := _rng_apart(first, second, "drawn_before")):
+            return f"the inputs differ, and the RNG state {lost}", f"It is {name}'s generator. {fix}"
         return "the inputs differ", (
             "Look for a loader that does not go on from where the checkpoint left it."
             if resumed
             else "Look at the sampler, its seed, and how a batch is split among the ranks."
         )
-    if alike and (name := _generator_apart(first, second, "drawn_during")):
-        return f"the random generator {lost}", f"The step draws from {name}'s. {fix}"
+    if alike and (name := _rng_apart(first, second, "drawn_during")):
+        return f"the RNG state {lost}", f"The step draws from {name}'s generator. {fix}"
     if not alike and any(facts["drawn_during"] for facts in first.facts.values()):
         return "the model draws random numbers", (
             "What a sample draws depends on the number of ranks. Set dropout to 0 for this comparison."
@@ -48,7 +48,7 @@ def why_gradients_differ(first: Update, second: Update, resumed: bool) -> tuple[
     )
 
 
-def _generator_apart(first: Update, second: Update, when: str) -> str | None:
+def _rng_apart(first: Update, second: Update, when: str) -> str | None:
     """One that the program draws from."""
     for rank, facts in first.facts.items():
         for name in [*facts[when], *second.facts[rank][when]]:

@@ -10,16 +10,16 @@ import torch.distributed as dist
 
 from harness._torch import compat
 from harness._util.wording import name_ranks
+from harness.composer.check.mesh import mesh_problems, view_of
+from harness.composer.subjects.protocol import Settings
+from harness.composer.subjects.reference import shard
+from harness.composer.subjects.toy import Toy
 from harness.mesh.gradients import local
 from harness.mesh.plan import MeshPlan
 from harness.runtime.api import run
 from harness.training.checks import structure
-from harness.training.checks.mesh import mesh_problems, view_of
-from harness.training.checks.toy import Toy
+from harness.training.checks.own import Parallelize, build_meshes
 from harness.training.rank.parts import plain_name
-from harness.training.subjects.own import Parallelize, build_meshes
-from harness.training.subjects.protocol import Settings
-from harness.training.subjects.reference import shard
 
 MAX_WORLD_SIZE = 16_384
 

@@ -11,13 +11,14 @@ from torch.distributed.tensor.parallel import parallelize_module
 
 from harness._torch import compat
 from harness._torch.training_wrappers import checkpoint_activations
+from harness.composer.subjects import reference_files, reference_fsdp1
+from harness.composer.subjects.protocol import TRY_FSDP1, Limit, Settings
 from harness.mesh.build import device, warm_up
 from harness.mesh.gradients import step_mixed_groups_singly
 from harness.mesh.plan import DEGREE_KEY, TENSOR, MeshPlan
-from harness.training.subjects import reference_files, reference_fsdp1
-from harness.training.subjects.loop import Loop
-from harness.training.subjects.own import build_meshes
-from harness.training.subjects.protocol import TRY_FSDP1, Checkpoint, Limit, Meshes, Settings, Workload
+from harness.training.checks.loop import Loop
+from harness.training.checks.own import build_meshes
+from harness.training.checks.subject import Checkpoint, Meshes, Workload
 
 _DTYPE_KEYS = "param_dtype", "reduce_dtype"
 _DTYPES = {
@@ -44,7 +45,7 @@ def dtype_named(name: object) -> torch.dtype | None:
 
 @dataclass(frozen=True)
 class Reference:
-    """Takes a model that follows Composer's conventions, as `checks.toy` does."""
+    """Takes a model that follows Composer's conventions, as `toy` does."""
 
     settings: Settings
     preload: tuple[str, ...] = ()

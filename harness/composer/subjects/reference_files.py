@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import async_save, save
 
 from harness.mesh.checkpoint_files import find_damage
-from harness.training.subjects.loop import Loop
+from harness.training.checks.loop import Loop
 
 _FULL = "full.pt"
 

@@ -12,7 +12,7 @@ import torch
 from harness._torch.training_wrappers import tree_map
 from harness.mesh.gradients import clip_grad_norm
 from harness.mesh.plan import REPLICATE, SHARD, MeshPlan
-from harness.training.subjects.protocol import Observer, Workload
+from harness.training.checks.subject import Observer, Workload
 
 Clip = Callable[[Any, float], Any]
 
@@ -43,7 +43,7 @@ def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
 
 def part_of(batch: Any, index: int, parts: int) -> Any:
     """One of `parts` equal slices of a batch."""
-    return map_tensors(lambda rows: rows.chunk(parts)[index] if rows.ndim else rows, batch)
+    return map_tensors(lambda each: each.chunk(parts)[index] if each.ndim else each, batch)
 
 
 def number(value: Any) -> float:

@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from harness.mesh.build import build_mesh
 from harness.mesh.plan import TENSOR, MeshPlan
-from harness.training.subjects.loop import Clip, Loop, default_clip
-from harness.training.subjects.protocol import Checkpoint, Meshes, Workload
+from harness.training.checks.loop import Clip, Loop, default_clip
+from harness.training.checks.subject import Checkpoint, Meshes, Workload
 
 Parallelize = Callable[[Any, DeviceMesh], Any]
 Transfer = Callable[..., Any]

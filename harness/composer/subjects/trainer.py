@@ -17,25 +17,18 @@ from harness._torch.training_wrappers import start_scale_at_one
 from harness.composer.config.wording import PATCH_FIX
 from harness.composer.fixes.edits import HOW_TO_INSTALL
 from harness.composer.subjects import composer_is_installed
+from harness.composer.subjects.protocol import TRY_FSDP1, Limit, Settings
 from harness.mesh.build import device
 from harness.mesh.plan import DEGREE_KEY, REPLICATE, SHARD, TENSOR, MeshPlan
-from harness.training.subjects.loop import data_parallel_size
-from harness.training.subjects.protocol import (
-    TRY_FSDP1,
-    Checkpoint,
-    Limit,
-    Meshes,
-    Observer,
-    Settings,
-    Workload,
-)
+from harness.training.checks.loop import data_parallel_size
+from harness.training.checks.subject import Checkpoint, Meshes, Observer, Workload
 
 _FILE = "checkpoint.pt"
 
 
 @dataclass(frozen=True)
 class Composer:
-    """Takes a model whose `forward(batch)` gives the loss, as that of `checks.toy` does."""
+    """Takes a model whose `forward(batch)` gives the loss, as that of `toy` does."""
 
     settings: Settings
     patched: bool = False
@@ -92,14 +85,14 @@ class Composer:
         from composer.algorithms import GradientClipping
 
         relay = _relay(workload.microbatches)
-        rows = len(workload.batches[0]) // data_parallel_size(plan)
+        samples = len(workload.batches[0]) // data_parallel_size(plan)
         trainer = self.trainer(
             plan,
             model,
             optimizers=workload.optimizer(model),
             algorithms=[GradientClipping("norm", workload.max_grad_norm)] if workload.max_grad_norm else [],
             callbacks=[relay],
-            device_train_microbatch_size=rows // workload.microbatches,
+            device_train_microbatch_size=samples // workload.microbatches,
             load_path=checkpoint and str(_load_path(checkpoint.folder)),
         )
         return TrainerRun(trainer, relay)
