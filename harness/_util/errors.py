@@ -40,7 +40,7 @@ class TrainingFault(RunError):
 
 
 class NothingAudited(TrainingFault):
-    """The audit saw no optimizer step."""
+    """The audit saw no optimizer step, or could not compare ranks that train one model."""
 
 
 class GpuWarning(UserWarning):
