@@ -23,7 +23,9 @@ class Failure(NamedTuple):
 
 
 class Judge:
-    def __init__(self, states: States, restarts: Restarts, resume_words: tuple[str, ...], progress: Callable[[], None]) -> None:
+    def __init__(
+        self, states: States, restarts: Restarts, resume_words: tuple[str, ...], progress: Callable[[], None]
+    ) -> None:
         self._states, self._restarts, self._words = states, restarts, resume_words
         self._progress = progress
         versions = dict.fromkeys(data.version for change in states.changes for data in change.data.values())

@@ -1,11 +1,11 @@
 """An audit that could check nothing is no pass, however the job was started."""
 
-import subprocess
 import sys
 
 import pytest
 
-HARNESS = [sys.executable, "-m", "harness"]
+from tests.support.commands import mesh_harness
+
 JOIN = "import torch, torch.distributed as dist\ndist.init_process_group('gloo')\n"
 UNKNOWN_LAYOUT = """
 torch.manual_seed(dist.get_rank())
@@ -29,11 +29,11 @@ EXEC = ["exec", "--audit", "--", sys.executable]
         (RUN, JOIN, "saw no optimizer step"),
         (RUN, JOIN + UNKNOWN_LAYOUT, "no rule across ranks could run"),
         (EXEC + TORCHRUN, JOIN + UNKNOWN_LAYOUT, "no rule across ranks could run"),
-        (EXEC, "import torch", "optimizer step"),
+        (EXEC, "import torch; torch.ones(1).cuda()", "optimizer step"),
     ],
-    ids=["run, no step", "run, no layout", "exec, no layout", "exec, no job"],
+    ids=["run, no step", "run, no layout", "exec, no layout", "exec, no step"],
 )
 def test_it_exits_3_and_says_why(command, script, words, tmp_path):
     (tmp_path / "train.py").write_text(script)
-    done = subprocess.run([*HARNESS, *command, tmp_path / "train.py"], capture_output=True, text=True)
-    assert (done.returncode, words in done.stdout + done.stderr) == (3, True), done.stdout + done.stderr
+    done = mesh_harness(*command, tmp_path / "train.py")
+    assert (done.returncode, words in done.stdout) == (3, True), done.stdout

@@ -14,7 +14,11 @@ from tests.support.net import JOB
     [
         ({"batches": []}, ValueError, "from 1 to 100 batches"),
         ({"batches": itertools.repeat(torch.ones(8))}, ValueError, "from 1 to 100 batches"),
-        ({"batches": [torch.ones(6)]}, ValueError, r"6 samples, .* multiple of 4 \(4 data-parallel ranks x 1"),
+        (
+            {"batches": [torch.ones(6)]},
+            ValueError,
+            r"6 samples, .* multiple of 4 \(4 data-parallel ranks x 1",
+        ),
         (
             {"batches": [(torch.ones(8), torch.ones(4))]},
             ValueError,
