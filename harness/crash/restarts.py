@@ -8,11 +8,13 @@ from pathlib import Path
 
 from harness._util import clock, frames, timing
 from harness._util.errors import Deadlock, RunTimeout
-from harness.crash import NoAnswer, folder, footprint
+from harness.crash import NoAnswer, folder
+from harness.crash.footprint import Footprint, trace
 from harness.crash.states import Kill, States
 from harness.files.events import Log
 from harness.files.report import is_a_cache, shown
 from harness.runtime.caller import Caller
+from harness.runtime.local.server_pool import CannotServe
 from harness.runtime.messages import Failed
 from harness.runtime.nodes import Tracing, scratch_folder
 from harness.runtime.options import Options
@@ -36,6 +38,7 @@ class Restart:
     trouble: Trouble | None = None
     detail: str = ""
     read: tuple[str, ...] = ()  # in the folder
+    footprint: Footprint | None = None
 
 
 class Traced(Caller):
@@ -48,13 +51,21 @@ class Traced(Caller):
 
 class Restarts:
     def __init__(
-        self, rehearse: Rehearse, options: Options, states: States, straight: Path, seconds: float
+        self,
+        rehearse: Rehearse,
+        options: Options,
+        states: States,
+        straight: Path,
+        seconds: float,
+        libraries: tuple[str, ...],
     ) -> None:
         self._rehearse, self._states, self._straight = rehearse, states, straight
         races = {name: "warn" for name in ("stream_races", "file_races") if getattr(options, name) == "error"}
         patience = timing.RESTART_TAKES_TIMES * seconds + timing.RESTART_TAKES_MORE
         self._options = options.but(audit=False, trace="", timeout=min(options.timeout, patience), **races)
-        self._known: dict[tuple[tuple[str, ...], footprint.Footprint], dict[object, Restart]] = {}
+        self._known: dict[tuple[tuple[str, ...], Footprint], dict[object, Restart]] = {}
+        self._libraries = libraries  # to import once for all restarts
+        self._confirmed: set[Trouble | None] = {None}
         self.count, self.seconds = 0, 0.0
         self.warnings: dict[str, None] = {}
 
@@ -66,26 +77,43 @@ class Restarts:
         return None
 
     def run(self, kill: Kill, words: tuple[str, ...], steps: int | None) -> Restart:
+        restart = None
+        if self._libraries:
+            with contextlib.suppress(CannotServe):
+                restart = self._run(kill, words, steps, self._libraries)
+        # A library may act otherwise if it is imported early, so each kind of trouble is seen once without.
+        if not restart or restart.trouble not in self._confirmed:
+            cold = self._run(kill, words, steps, ())
+            if not restart or restart.trouble != cold.trouble:
+                self._libraries = ()
+            self._confirmed.add((restart := cold).trouble)
+        assert restart.footprint
+        view = restart.footprint.view(self._states.tree(kill))
+        self._known.setdefault((words, restart.footprint), {})[view] = restart
+        return restart
+
+    def _run(
+        self, kill: Kill, words: tuple[str, ...], steps: int | None, preload: tuple[str, ...]
+    ) -> Restart:
         history, start = self._states.history, clock.monotonic()
         folder.build(self._states, kill)
         with scratch_folder() as scratch:
             # One step more, as a step is whole only when the next has come.
             caller = Traced(Tracing(scratch, history.folder, steps and steps + 1), words)
             with _silenced(caller, scratch / "output"):
-                options = self._options.but(record=scratch / "record", record_steps=steps)
+                options = self._options.but(record=scratch / "record", record_steps=steps, preload=preload)
                 rehearsal = self._rehearse(options, caller)
             if rehearsal.interrupted:
                 raise KeyboardInterrupt
             events = list(Log(scratch).read())
             restart = self._judge(rehearsal, scratch, any(event.kind == "step" for event in events))
-        prints, read = footprint.trace(events, history.folder)
+        restart.footprint, read = trace(events, history.folder)
         if stale := [path for path in read if path in history.written_elsewhere and not is_a_cache(path)]:
             raise NoAnswer(
                 f"A restart reads {shown(stale[0])}, which the job writes as it trains, outside "
                 f"{shown(str(history.folder))}. Name a folder that holds all that it saves."
             )
         restart.read = tuple(path for path in read if Path(path).is_relative_to(history.folder))
-        self._known.setdefault((words, prints), {})[prints.view(self._states.tree(kill))] = restart
         self.warnings |= dict.fromkeys(rehearsal.warnings())
         self.count, self.seconds = self.count + 1, self.seconds + clock.monotonic() - start
         return restart

@@ -44,7 +44,10 @@ class CrashTest:
                     raise NoAnswer("No kill was tried, as the job must first run well to its end.")
                 states = States(History(Log(scratch).read(), self.folder, existed, scratch), self.power_loss)
                 _check(states, record, straight)
-                self._try_kills(states, Restarts(rehearse, options, states, record, seconds), straight)
+                # The jobs of `exec` have names, and their processes are not forked from ours.
+                libraries = () if straight.jobs[0].name else straight.jobs[0].outcome.libraries
+                restarts = Restarts(rehearse, options, states, record, seconds, libraries)
+                self._try_kills(states, restarts, straight)
             except NoAnswer as why:
                 straight.unanswered.append(str(why))
         for job in straight.jobs:

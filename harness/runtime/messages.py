@@ -119,6 +119,7 @@ class Stepped(NamedTuple):
     """Sent only in a crash test."""
 
     steps: int
+    libraries: tuple[str, ...]  # at the first step: the installed modules that the rank has imported
 
 
 class Done(NamedTuple):

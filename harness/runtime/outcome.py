@@ -44,6 +44,7 @@ class RunOutcome:
     hosts: dict[int, str] = field(default_factory=dict)  # by rank, if there are several nodes
     hint: str = ""  # what may lie behind a failure
     stepped: bool = False  # the audit saw an optimizer step
+    libraries: tuple[str, ...] = ()  # that rank 0 had imported by then, in a crash test
     stopped: bool = False  # on purpose, by a crash test
     in_step: bool = False  # every rank came to its end, and no call was left open
 

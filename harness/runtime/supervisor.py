@@ -192,6 +192,8 @@ class _Supervisor:
                 case Stepped() if self._caller.tracing and (enough := self._caller.tracing.stop_after):
                     self._far_enough |= {rank} if message.steps >= enough else set()
                     self._outcome.stopped = len(self._far_enough) == self._size
+                case Stepped():
+                    self._outcome.libraries += message.libraries
                 case Wrapped() | Unused():
                     self._ddp.add(rank, message)
                 case Unhandled():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import pickle
 import select
@@ -99,8 +100,8 @@ class Agent:
             # A lone process may still save on a thread. Until now it could have been only a launcher.
             self._interceptors.append(ordering := Ordering(f"process {self.pid}", self.rank))
             tap.add(ordering)
-        shim.note("step", self._observer.steps_taken)
-        self._send(Stepped(self._observer.steps_taken))
+        shim.note("step", steps := self._observer.steps_taken)
+        self._send(Stepped(steps, _installed_modules() if (steps, self.rank) == (1, 0) else ()))
 
     def _thread_failed(self, failure: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failure)
@@ -213,6 +214,17 @@ class Agent:
             raise pickle.PicklingError(
                 f"the result of rank {self.rank}, a {type(value).__name__}, cannot be pickled: {error}"
             ) from None
+
+
+def _installed_modules() -> tuple[str, ...]:
+    specs = {
+        name: inspect.getattr_static(module, "__spec__", None) for name, module in sys.modules.copy().items()
+    }
+    return tuple(
+        name
+        for name, spec in specs.items()
+        if spec and spec.name == name and "-packages/" in str(spec.origin)
+    )
 
 
 @functools.cache
