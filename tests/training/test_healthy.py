@@ -146,6 +146,20 @@ def uneven_inputs_under_join_with_zero():
         train(model, optimizer, [*loader()][: 3 + dist.get_rank()])
 
 
+def optimizers_in_backward_with_a_bias_before_a_norm():
+    def step(parameter):
+        average_by_hand([parameter])
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    model = network(nn.BatchNorm1d(6))
+    optimizers = {parameter: torch.optim.SGD([parameter], 0.01) for parameter in model.parameters()}
+    for parameter in optimizers:
+        parameter.register_post_accumulate_grad_hook(step)
+    for rows in loader():
+        backward(model, rows)
+
+
 def compiled():
     train(torch.compile(ddp(), backend="eager"))
 
@@ -175,6 +189,7 @@ HEALTHY = [
     fsdp1_flattened,
     uneven_inputs_under_join,
     uneven_inputs_under_join_with_zero,
+    optimizers_in_backward_with_a_bias_before_a_norm,
     compiled,
     a_closure,
     a_model_for_each_rank,

@@ -188,7 +188,10 @@ class ChangingWeights(TeamRule):
     def _why_still(self, first: Snapshot, last: Snapshot, held: list[str]) -> str | None:
         gradients = [mark for name in held if (mark := last.marks.get(Key(GRADIENT, name)))]
         rates = [[group.get("lr", 1) for group in each.settings] for each in (first, last)]
-        if not gradients or (self._steps > 1 and not any(mark.norm for mark in gradients)):
+        # With an optimizer for each parameter, that of a bias before a norm has only noise to step on.
+        has_others = first.optimizer > 1 or any(role.claimed for role in first.roles.values())
+        may_rest = has_others and len(held) == 1
+        if not gradients or (self._steps > 1 and not may_rest and not any(mark.norm for mark in gradients)):
             return (
                 "Their gradients are None or zero at the step. Look for a zero_grad() between backward() and "
                 "step(), or for a wrapper that keeps them elsewhere, as Megatron's DDP does in main_grad."
@@ -197,6 +200,6 @@ class ChangingWeights(TeamRule):
             return None
         if not any(rates[1]):
             return "The learning rate stays at 0. Look for a warm-up whose scheduler is never stepped."
-        if not all(math.isfinite(mark.norm) for mark in gradients):
+        if may_rest or not all(math.isfinite(mark.norm) for mark in gradients):
             return None  # a fused optimizer skips steps while a loss scaler settles
         return "The updates are too small for the weights' dtype. Keep a master copy in float32."
