@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import timeit
 
 import psutil
 import torch
@@ -42,11 +43,27 @@ def megabytes_gained(count):
     return (used[-1] - used[count // 5]) / 2**20
 
 
+def seconds_in_backward(parameters):
+    """Of a step in which each parameter has an optimizer of its own."""
+    model = nn.Sequential(*(nn.LayerNorm(32) for _ in range(parameters // 2)))
+    optimizers = {each: torch.optim.Adam([each]) for each in model.parameters()}
+
+    def step(parameter):
+        optimizers[parameter].step()
+        optimizers[parameter].zero_grad()
+
+    for each in optimizers:
+        each.register_post_accumulate_grad_hook(step)
+    return statistics.median(timeit.repeat(lambda: model(torch.randn(4, 32))[0, 0].backward(), number=1))
+
+
 def auditing(full):
     settings = {"world_size": 2, "backend": "gloo", "timeout": 600}
-    pairs = [[harness.run(seconds_a_step, audit=on, **settings)[0] for on in (True, False)] for _ in range(3)]
+    pairs = [[harness.run(seconds_a_step, audit=on, **settings)[0] for on in (True, False)] for _ in range(5)]
     on, off = (statistics.median(time for time, _ in side) for side in zip(*pairs, strict=True))
     print(f"a step of {pairs[0][0][1]:,} parameters on {TOKENS} tokens: {on:.3f} s audited, {off:.3f} s not")
-    yield meets("added by the audit", 100 * (on / off - 1), 30, "%")
+    yield meets("added by the audit", 100 * (on / off - 1), 5, "%")
+    few, many = (harness.run(seconds_in_backward, n, audit=True, world_size=1)[0] for n in (100, 800))
+    yield meets("a parameter's cost in backward, among 800 against 100", many / few / 8, 1.5, "x")
     gained = harness.run(megabytes_gained, 3000, audit=True, **settings)[0]
     yield meets("gained over 3,000 audited steps", gained, 5, " MB")
