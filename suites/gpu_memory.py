@@ -43,6 +43,10 @@ def llama(**options):
     return language_model("Llama", 2, 2048, num_attention_heads=16, num_key_value_heads=4, **sizes, **options)
 
 
+def t5():
+    return language_model("T5", 8, 512, head="ForConditionalGeneration", decoder_start_token_id=0)
+
+
 def checkpointed():
     model, loss = llama(dtype=torch.bfloat16)
     model.gradient_checkpointing_enable()
@@ -90,7 +94,7 @@ JOBS = {
     "encoder": (encoder, None, {}),
     "gpt2": (lambda: language_model("GPT2", 8, 1024, head="LMHeadModel"), torch.bfloat16, {"fused": True}),
     "bert": (lambda: language_model("Bert", 16, 512, head="ForMaskedLM", padded=True), torch.float16, {}),
-    "t5": (lambda: language_model("T5", 8, 512, "ForConditionalGeneration", decoder_start_token_id=0), None, {}),
+    "t5": (t5, None, {}),
     "llama": (llama, torch.bfloat16, {}),
     "llama-checkpointed": (checkpointed, None, {"fused": True}),
     "llama-fsdp2": (sharded, None, {"fused": True}),

@@ -1,5 +1,6 @@
 // The way to Python: its callbacks, and the line that an operation came from.
 #pragma once
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <frameobject.h>
