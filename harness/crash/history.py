@@ -126,7 +126,7 @@ class History:
     def _apply(self, change: Change) -> None:
         event = change.event
         match event.kind:
-            case "mkdir":
+            case "mkdir" if Path(event.path) not in self.folder.parents:  # those have their nodes
                 self._name(change, event.path, Node(is_folder=True, made_by=change))
             case "symlink":
                 self._name(change, event.path, Node(target=event.other))

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-way, fault, out = sys.argv[1], sys.argv[2:], Path("out")
+way, fault, out = sys.argv[1], sys.argv[2:], Path("out/saves" if "nested" in sys.argv else "out")
 rank = int(os.environ.get("RANK", 0))
 torch.cuda.set_device(rank)
 if "unseeded" not in fault:
@@ -44,7 +44,7 @@ def sync(path):
 
 def one_file(step):
     if rank == 0:
-        out.mkdir(exist_ok=True)
+        out.mkdir(parents=True, exist_ok=True)
         part = out / ("state" if "in-place" in fault else "part")
         torch.save((step, everything()), part)  # in-place
         if "syncs" in fault:

@@ -91,3 +91,8 @@ def test_a_folder_with_files_is_refused_and_kept():
 def test_it_says_when_it_has_no_answer(job, options, why):
     done = crash_test(job, *options)
     assert (done.returncode, why in done.stdout) == (3, True), done.stdout
+
+
+def test_the_job_may_make_the_folders_parent():
+    done = crash_test("one_file nested", "--crash-test=out/saves")
+    assert (done.returncode, "None failed" in done.stdout) == (0, True), done.stdout
