@@ -95,7 +95,9 @@ class Layout:
                 if weight.varies and not snapshot.roles[name].may_be_split:
                     starts[snapshot.roles[name].model].append(weight.digest)
             models = {model: hash(tuple(digests)) for model, digests in starts.items()}
-            everything, dataset = hash(tuple(models.values())) if models else None, _shared_dataset(snapshot)
+            trained = {role.model for role in snapshot.roles.values() if role.held}
+            beside = tuple(digest for model, digest in models.items() if model in trained) or None
+            dataset = _shared_dataset(snapshot)
             for name, weight in weights.items():
                 role, gradient = snapshot.roles[name], snapshot.marks.get(Key(GRADIENT, name))
                 if role.held and not (role.reached or gradient):
@@ -103,7 +105,7 @@ class Layout:
                 clues: dict[str, Hashable] = {}
                 if not role.may_be_split:
                     # Ones and zeros say nothing for themselves, so they go by the rest of their model.
-                    rest = models.get(role.model, everything if role.held else None)
+                    rest = models.get(role.model, beside if role.held else None)
                     clues["start"] = weight.digest if weight.varies else rest
                     clues["sampler"] = dataset if role.model else None
                 if gradient and gradient.varies:

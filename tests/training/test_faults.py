@@ -130,6 +130,13 @@ def cleared_before_the_step():
     train(model, optimizer, before_step=lambda _: optimizer.zero_grad())
 
 
+def a_detached_loss():
+    optimizer = adam(model := ddp())
+    for rows in loader():
+        model(rows.to(harness.device())).sum().detach().requires_grad_().backward()
+        optimizer.step()
+
+
 def a_sample_that_is_nan():
     train(ddp(), batches=[rows * (torch.nan if step == 3 else 1) for step, rows in enumerate(loader(), 1)])
 
@@ -159,6 +166,7 @@ def a_generator_that_workers_inherit():
 FAULTS = {
     never_cleared: ("cleared-gradients", "at step 2, backward added to the gradient of 0.weight"),
     cleared_before_the_step: ("changing-weights", "zero_grad() between backward() and step()"),
+    a_detached_loss: ("changing-weights", "a loss that is detached"),
     a_sample_that_is_nan: ("finite-weights", "at step 3, the weight 0.weight is not finite"),
     a_stream_that_workers_do_not_split: ("worker-split", "get_worker_info"),
     a_generator_that_workers_inherit: ("worker-rng", "the same random numbers from dataset.rng"),

@@ -160,6 +160,28 @@ def optimizers_in_backward_with_a_bias_before_a_norm():
         backward(model, rows)
 
 
+def a_critic_whose_loss_has_no_weight_yet():
+    maker, critic = ddp(), DistributedDataParallel(nn.Linear(2, 1, device=harness.device()))
+    of_critic = torch.optim.Adam(critic.parameters())
+
+    def before_step(step):
+        of_critic.zero_grad()
+        (0 * critic(ROWS[dist.get_rank() + 2 * step, None, :2].to(harness.device()))).sum().backward()
+        of_critic.step()
+
+    train(maker, before_step=before_step)
+
+
+def an_optimizer_for_each_ranks_own_perturbation():
+    optimizer = adam(model := ddp())
+    for rows in loader():
+        attack = torch.optim.Adam([change := nn.Parameter(torch.zeros_like(rows))])
+        backward(model, rows + change)
+        attack.step()
+        optimizer.zero_grad()
+        train(model, optimizer, [rows + change.detach()])
+
+
 def compiled():
     train(torch.compile(ddp(), backend="eager"))
 
@@ -190,6 +212,8 @@ HEALTHY = [
     uneven_inputs_under_join,
     uneven_inputs_under_join_with_zero,
     optimizers_in_backward_with_a_bias_before_a_norm,
+    a_critic_whose_loss_has_no_weight_yet,
+    an_optimizer_for_each_ranks_own_perturbation,
     compiled,
     a_closure,
     a_model_for_each_rank,

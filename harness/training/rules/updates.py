@@ -132,6 +132,11 @@ class FiniteWeights(RankRule):
         return list(self._faults.values())
 
 
+def _has_others(snapshot: Snapshot) -> bool:
+    """Whether the rank has another optimizer."""
+    return snapshot.optimizer > 1 or any(role.claimed for role in snapshot.roles.values())
+
+
 class ChangingWeights(TeamRule):
     name, holds = "changing-weights", "The weights that the model uses change, through master copies too."
     compares_values = False
@@ -171,7 +176,8 @@ class ChangingWeights(TeamRule):
         held = [name for name, role in last.roles.items() if role.held]
         moves = max((self._moves[_owned(rank, last, name)] for name in held), default=0)
         if not moves:
-            is_used = last.has_masters or self._used[rank].intersection(held)
+            is_used = last.has_masters or bool(self._used[rank].intersection(held))
+            is_used |= not _has_others(first) and any(role.idle for role in last.roles.values())
             advice = self._why_still(first, last, held) if is_used else None
             return ("the optimizer's steps change no weight", advice) if advice else None
         if moves > 1 and not any(Key(WEIGHT, name) in self._changed for name in held):
@@ -188,13 +194,15 @@ class ChangingWeights(TeamRule):
     def _why_still(self, first: Snapshot, last: Snapshot, held: list[str]) -> str | None:
         gradients = [mark for name in held if (mark := last.marks.get(Key(GRADIENT, name)))]
         rates = [[group.get("lr", 1) for group in each.settings] for each in (first, last)]
-        # With an optimizer for each parameter, that of a bias before a norm has only noise to step on.
-        has_others = first.optimizer > 1 or any(role.claimed for role in first.roles.values())
-        may_rest = has_others and len(held) == 1
-        if not gradients or (self._steps > 1 and not may_rest and not any(mark.norm for mark in gradients)):
+        # Beside other optimizers, one may have a loss whose weight is still 0, as a GAN's critic does at
+        # first. Or it holds only a bias before a norm, whose gradient is noise.
+        is_zero = not any(mark.norm for mark in gradients)
+        may_rest = _has_others(first) and (is_zero or len(held) == 1)
+        if not gradients or (self._steps > 1 and is_zero and not may_rest):
             return (
                 "Their gradients are None or zero at the step. Look for a zero_grad() between backward() and "
-                "step(), or for a wrapper that keeps them elsewhere, as Megatron's DDP does in main_grad."
+                "step(), a loss that is detached, or a wrapper that keeps them elsewhere, as Megatron's DDP "
+                "does in main_grad."
             )
         if self._steps == 1 or rates[0] != rates[1]:  # a warm-up may begin with steps too small to show
             return None
