@@ -4,6 +4,7 @@ import os
 import resource
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 from harness._util.errors import RankDied, RunError
@@ -42,8 +43,8 @@ def check_killed_save(saved: Saved) -> str | None:
         with plain_errors():
             finish(driven.run.save(later.folder))
 
-    try:
-        launch(subject, plan, die_saving, **saved.options)
+    try:  # our own log of file events would be the first to pass the limit
+        launch(subject, plan, die_saving, **saved.options | {"file_races": "off"})
     except RankDied:
         pass
     else:
@@ -56,6 +57,7 @@ def check_killed_save(saved: Saved) -> str | None:
 
 def _die_on_writing_past(size: int) -> None:
     """The kernel then kills this process in mid-file, whichever library is writing."""
+    sys.dont_write_bytecode = True
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
