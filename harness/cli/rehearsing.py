@@ -63,7 +63,7 @@ def carry_out(rehearse: Rehearse, per_node: int, settings: dict[str, Any], to_st
         raise click.UsageError(f"{report} would be lost, as --crash-test empties {crash_test.folder}")
     with _as_usage_errors():
         options = Options(timeout=math.inf).but(world_size=per_node).but(**settings)
-        options = options.but(world_size=per_node * options.nodes)
+        options = options.but(world_size=per_node * options.nodes).for_a_run()
         if report:  # an old one must not pass for this run's
             report.parent.mkdir(parents=True, exist_ok=True)
             report.write_text("")

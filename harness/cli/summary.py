@@ -32,6 +32,11 @@ def _seen(rehearsal: Rehearsal) -> list[str]:
     lines = [f"mesh-harness saw {counted(len(jobs), 'job')} on {backend.label}, and checked {checks}."]
     if rehearsal.options.file_races != "off" and (problem := shim.problem()):
         lines.append(f"Races on files were not looked for, as {problem}.")
+    if rehearsal.options.only_ranks:
+        lines.append(
+            f"Only {name_ranks(rehearsal.options.present)} ran, so hangs, mismatches, races on files and "
+            "whatever the others do differently were not checked."
+        )
     for number, job in list(enumerate(jobs, 1))[-_MOST_JOBS:]:
         lines += [f"Job {number}, {job.title}: {rehearsal.ending(job)}.", *_details(job, rehearsal.options)]
     return lines

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from harness._torch import cuda
+from harness._torch.dispatcher import tree_leaves
 from harness._torch.patches import cuda as patches
 from harness.emulation import devices, pinned
 from harness.emulation.runtime import native
 from harness.emulation.streams import Event, Stream, index_of
-from harness.emulation.unsupported import refusing, say_once
+from harness.emulation.unsupported import GPU_REFUSES, refusing, say_once
 
 NCCL_VERSION, CUDA_VERSION = (2, 26, 2), "12.8"
 _CUDA = 1  # as a number of c10::DeviceType
@@ -168,6 +169,23 @@ def _profiling_the_host(initialise: Any) -> Any:
     return __init__
 
 
+def _refuse_backward(gradients: Any) -> None:
+    raise RuntimeError(f"cudnn RNN backward can only be called in training mode. {GPU_REFUSES}")
+
+
+def _as_in_cudnn(forward: Any) -> Any:
+    @functools.wraps(forward)
+    def run(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        result = forward(layer, *args, **kwargs)
+        if not layer.training and torch.backends.cudnn.enabled:
+            for part in tree_leaves(result):
+                if isinstance(part, torch.Tensor) and part.is_cuda and part.grad_fn:
+                    part.grad_fn.register_prehook(_refuse_backward)
+        return result
+
+    return run
+
+
 def install() -> None:
     _provide_functions()
     patches.NEW_STORAGE.wrap(_making_storages)
@@ -175,6 +193,8 @@ def install() -> None:
     if not torch.backends.cuda.is_built():
         for name, patch in patches.TYPED_CONSTRUCTORS.items():  # Tensor.type goes by the full name
             patch.replace(_TypedConstructor(f"torch.cuda.{name}", (), {"dtype": getattr(torch, name).dtype}))
+    for patch in patches.RECURRENT:
+        patch.wrap(_as_in_cudnn)
     patches.BACKWARD.wrap(_noting_the_line)
     patches.PROFILER.wrap(_profiling_the_host)
     os.register_at_fork(after_in_child=devices.after_fork)

@@ -14,15 +14,16 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from harness._torch import cuda
+from harness._util.frames import Site
 from harness.emulation import devices, memory, shapes, snapshots
 from harness.emulation.models import MIB
 from harness.emulation.runtime import Line, native
-from harness.emulation.usage import USES, Usage
+from harness.emulation.usage import USES, Holdings, Usage
 
 _HISTORY = 1_000_000  # events; the viewer cannot open many more
 _WORTH_A_SEARCH = 64 * MIB  # for parameters that no optimizer has, which takes a pass over all objects
 _steps: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
-_step = 1
+_step, _blocks_then = 1, 0
 _others: dict[int, int] = {}
 _snapshot_folder: Path | None = None
 
@@ -71,6 +72,25 @@ def _after_step(optimizer: Any, *arguments: Any) -> None:
         native.set_step(_step := taken + 1)
 
 
+def holdings() -> Holdings | None:
+    """The blocks that were there at the last call too. A number, such as a detached loss, does not count."""
+    global _blocks_then
+    if not devices.first_uses:
+        return None
+    found, _blocks_then = native.holders(_blocks_then)
+    by_line: dict[Site, tuple[int, int]] = {}
+    for site, blocks, size in found:
+        before = by_line.get(line := Line(*site).frames[:1], (0, 0))
+        by_line[line] = before[0] + blocks, before[1] + size
+    device = _fullest()
+    taken = devices.most_held.get(device, 0) + memory.stat(device, "allocated_bytes").highest
+    return Holdings(by_line, devices.capacity() - taken - native.held_by_others(device))
+
+
+def _fullest() -> int:
+    return max(devices.first_uses, key=lambda each: memory.stat(each, "reserved_bytes").highest)
+
+
 def _write_snapshot(*_: Any) -> None:
     """Once: at the first OOM, or else at the end."""
     global _snapshot_folder
@@ -89,7 +109,7 @@ def finish() -> Usage | None:
     _note_others()
     if _step == 1:
         _search_for_parameters()
-    device = max(devices.first_uses, key=lambda each: memory.stat(each, "reserved_bytes").highest)
+    device = _fullest()
     (allocated, step, site, uses), reserved = native.peak(device), memory.stat(device, "reserved_bytes")
     line = Line(*site)
     when = f"in backward of {line}" if line.in_backward else f"at {line}"

@@ -41,7 +41,7 @@ class Settings(NamedTuple):
     gpu_memory: int | None = None
     stream_races: str = "error"
     shapes_only: bool = False
-    only_ranks: tuple[int, ...] | None = None
+    only_ranks: str | None = None
     memory_snapshot: Any = None
 
 
@@ -69,7 +69,7 @@ def configure(count: int, listener: Listener, settings: Any = None, node_folder:
     native.set_races(settings.stream_races != "off")
     devices.configure(count, settings.gpu_model, settings.gpu_memory, node_folder)
     shapes.configure(settings.shapes_only, _start_of_run(node_folder) if settings.shapes_only else 0)
-    absent.configure(getattr(settings, "only_ranks", None))
+    absent.configure(settings.only_ranks and settings.present)
     peaks.configure(settings.memory_snapshot)
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from harness._util.frames import Site
 from harness._util.wording import in_units, listed, rank_table
 
 USES = "weights", "gradients", "optimizer", "activations", "other"  # as `Use` in memory.h
@@ -27,6 +28,13 @@ class Usage(NamedTuple):
     @property
     def spare(self) -> int:
         return self.total - self.reserved - self.overhead
+
+
+class Holdings(NamedTuple):
+    """What has outlived a step on a rank's GPUs."""
+
+    by_line: dict[Site, tuple[int, int]]  # how many blocks, and their bytes
+    spare: int  # beside the peak so far
 
 
 def _lines(usage: Usage) -> list[str]:

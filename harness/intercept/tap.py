@@ -153,6 +153,11 @@ def _tapped_batch(real: Any, starts: bool) -> Any:
     return compat.uncompiled(coalesce)
 
 
+def _split_of(parent: groups.Group, timeout: timedelta | None) -> Creation:
+    key, site = groups.key_for_new(f"split of {parent.key}", is_world=False), site_of(sys._getframe())
+    return Creation(key, parent.members, f"a split of {parent.label}", site, _seconds(timeout), parent.world)
+
+
 def _tapped_split(real: Any) -> Any:
     parameters = inspect.signature(real)
 
@@ -162,12 +167,10 @@ def _tapped_split(real: Any) -> Any:
         parent = groups.group_of(given.get("parent_pg") or c10d.default_group())
         if parent is None or parent.is_fake:
             return real(*args, **kwargs)
-        key = groups.key_for_new(f"split of {parent.key}", is_world=False)
-        timeout, site = _seconds(given.get("timeout")), site_of(sys._getframe())
-        creation = Creation(key, parent.members, f"a split of {parent.label}", site, timeout, parent.world)
+        creation = _split_of(parent, given.get("timeout"))
         made = chain.around("create", (creation,), lambda: real(*args, **kwargs))
         if isinstance(made, dist.ProcessGroup) and (part := groups.group_of(made)):
-            part.key = f"{key} {hash(part.members):x}"  # its name may have been used before
+            part.key = f"{creation.key} {hash(part.members):x}"  # its name may have been used before
         return made
 
     return split_group
@@ -193,4 +196,15 @@ def _tapped_creation(real: Any) -> Any:
         )
         return chain.around("create", (creation,), lambda: real(*args, **kwargs))
 
-    return create
+    @wraps(real)
+    def split_and_create(*args: Any, **kwargs: Any) -> Any:
+        """With a device_id, NCCL splits the world's communicator, which takes even those left out."""
+        given = parameters.bind(*args, **kwargs).arguments
+        world = groups.group_of(c10d.default_group()) if dist.is_initialized() else None
+        if not (world and world.eager and world.transport().queues and "nccl" in str(given["backend"])):
+            return create(*args, **kwargs)
+        groups.key_for_new(given["group_name"], is_world=False)
+        split = _split_of(world, given.get("timeout"))
+        return chain.around("create", (split,), lambda: real(*args, **kwargs))
+
+    return split_and_create

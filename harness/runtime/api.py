@@ -42,7 +42,7 @@ run.__doc__ = (run.__doc__ or "").rstrip() + "".join(
 def launch(body: Callable[[], Any], options: Options, launcher: Launcher | None = None) -> RunOutcome:
     """The one path of every run."""
     __tracebackhide__ = True
-    caller = current()
+    caller, options = current(), options.for_a_run()
     launcher = launcher or caller.launcher or LocalLauncher()
     try:
         caller.placed(placement := launcher.place(options))

@@ -62,6 +62,7 @@ _SIZE = Kind(
     lambda n: _is_a(n, int) and n > 0,
 )
 _MODEL = _one_of(*MODELS)._replace(metavar="NAME")
+_RANKS = Kind(str, "0,127", "ranks such as 0,127", lambda text: bool(re.fullmatch(r"\d+(,\d+)*", str(text))))
 _JSON_FILE = Kind(metavar="FILE", per_run=".json")
 _FOLDER = Kind(str, "FOLDER", "a folder's path", lambda path: isinstance(path, str | os.PathLike), per_run="")
 _STEPS = Kind(int, "N", f"from 1 to {MOST_STEPS}", lambda n: _is_a(n, int) and 1 <= n <= MOST_STEPS)
@@ -125,6 +126,10 @@ class Settings(TypedDict, total=False):
     ]
     shapes_only: Annotated[
         bool, _About(False, SWITCH, "Give large tensors shapes and no data, to see whether the job fits.")
+    ]
+    only_ranks: Annotated[
+        str | Iterable[int] | None,
+        _About(None, _RANKS, "On shapes alone, run only these ranks, and take the others to do as they do."),
     ]
     memory_snapshot: Annotated[
         _Path, _About(None, _FOLDER, "Write each rank's memory here, for torch's viewer.", replayed=False)
@@ -204,10 +209,33 @@ class Options(_Fields):  # type: ignore[misc]
         for name, value in changes.items():
             if known[name] is _SIZE:
                 changes[name] = _bytes_in(value)
+            if known[name] is _RANKS and isinstance(value, Iterable) and not isinstance(value, str):
+                changes[name] = ",".join(map(str, value))
             if known[name].adds_up:
                 words = [value] if isinstance(value, str | os.PathLike) else value
                 changes[name] = (*getattr(self, name), *map(str, words))
         return dataclasses.replace(self, **changes)
+
+    def for_a_run(self) -> "Options":
+        """Once the world's size is known."""
+        if self.only_ranks is None:
+            return self
+        if not self.shapes_only:
+            raise ValueError("only_ranks makes up what the other ranks send, so it needs shapes_only")
+        if max(self.present) >= self.world_size:
+            raise ValueError(f"there is no rank {max(self.present)} in a world of {self.world_size}")
+        return dataclasses.replace(self, watch=False, file_races="off")
+
+    @property
+    def present(self) -> list[int]:
+        """The ranks that run."""
+        if self.only_ranks is None:
+            return list(range(self.world_size))
+        return sorted({int(rank) for rank in str(self.only_ranks).split(",")})
+
+    @property
+    def absent(self) -> set[int]:
+        return set(range(self.world_size)) - set(self.present) if self.world_size > 1 else set()
 
     @property
     def recording(self) -> Request | None:

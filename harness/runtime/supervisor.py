@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import pickle
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
@@ -77,7 +78,8 @@ class _Supervisor:
             }
         self._steps = Follower(self._size, backend, options.audit, options.audit_skip, options.recording)
         self._ddp = DdpHints()
-        self._over: set[int] = set()  # done or dead
+        self._over = options.absent  # or done, or dead
+        self._outcome.values = dict.fromkeys(options.absent, pickle.dumps(None))
         self._far_enough: set[int] = set()  # for a crash test
         self._flight_records: dict[int, dict[str, Any]] = {}
         self._debug = _log.isEnabledFor(logging.DEBUG)
@@ -227,7 +229,7 @@ class _Supervisor:
         states = self._watcher.states = {}
         self._ranks.ask(StateRequest(flight_recorder))
         deadline = clock.monotonic() + timing.LAST_ANSWER * (4 if flight_recorder else 1)
-        while len(states) < self._size and clock.monotonic() < deadline:
+        while len(states) < self._size - len(self._options.absent) and clock.monotonic() < deadline:
             self._listen(timing.POLL)
         return states
 

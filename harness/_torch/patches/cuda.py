@@ -123,6 +123,10 @@ TO_LIST, TO_NUMPY, PICKLE = (
 )
 BACKWARD = Patch("torch.autograd:_engine_run_backward", "Autograd's threads have none of the user's frames.")
 PROFILER = Patch("torch.autograd.profiler:profile.__init__", "It would time kernels with CUDA's events.")
+RECURRENT = [
+    Patch(f"torch.nn:{name}.forward", "cuDNN would run it, and has a rule of its own.")
+    for name in ("RNN", "LSTM", "GRU")
+]
 SAVE, LOAD = (Patch(f"torch:{name}", "On shapes alone there is no data.") for name in ("save", "load"))
 
 

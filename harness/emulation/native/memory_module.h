@@ -1,5 +1,7 @@
 // What Python sees of memory.
 #pragma once
+#include <ATen/Context.h>
+
 #include "host_accesses.h"
 #include "shapes.h"
 #include "workspaces.h"
@@ -13,17 +15,32 @@ auto locked(const Read& read) {
   return read();
 }
 
+// Needs `state`.
+inline std::vector<Block*> blocks_alive() {
+  std::vector<Block*> found;
+  for (Block* block = live_blocks.next; block != &live_blocks; block = block->next) found.push_back(block);
+  return found;
+}
+
 inline py::list blocks_on(int device) {
   std::vector<std::tuple<Site, int64_t, int64_t, int, uint64_t>> found;
-  {
-    Lock lock(state);
-    for (Block* block = live_blocks.next; block != &live_blocks; block = block->next)
-      if (block->device == device)
-        found.emplace_back(block->site, block->chunk->at, block->chunk->size, block->use, block->serial);
-  }
+  for (Lock lock(state); Block* block : blocks_alive())
+    if (block->device == device)
+      found.emplace_back(block->site, block->chunk->at, block->chunk->size, block->use, block->serial);
   py::list blocks;
   for (auto& [site, at, size, use, serial] : found) blocks.append(py::make_tuple(to_python(site), at, size, use, serial));
   return blocks;
+}
+
+// By site, the count and the bytes of the blocks up to that serial. And the latest serial.
+inline py::tuple holders(uint64_t serial) {
+  std::map<Site, std::pair<int64_t, int64_t>> found;
+  for (Lock lock(state); Block* block : blocks_alive())
+    if (block->serial <= serial && block->bytes > kSmallest)
+      ++found[block->site].first, found[block->site].second += block->chunk->size;
+  py::list sites;
+  for (auto& [site, held] : found) sites.append(py::make_tuple(to_python(site), held.first, held.second));
+  return py::make_tuple(sites, blocks_made);
 }
 
 inline auto chunks_on(int device) {
@@ -39,7 +56,7 @@ inline auto chunks_on(int device) {
 inline py::tuple peak_of(int device) {
   Peak peak = locked([&] {
     Peak found = peaks[device];
-    for (Block* block = live_blocks.next; block != &live_blocks; block = block->next)
+    for (Block* block : blocks_alive())
       if (block->device == device && block->serial <= found.serial) found.ended[block->use] += block->chunk->size;
     return found;
   });
@@ -90,7 +107,7 @@ inline void bind_allocator(py::module_& module) {
     Lock lock(state);
     settings = {expandable, large_segment, max_split, max_rounding, collect_above, divisions};
   });
-  module.def("blocks", &blocks_on), module.def("chunks", &chunks_on);
+  module.def("blocks", &blocks_on), module.def("chunks", &chunks_on), module.def("holders", &holders);
   module.def("peak", &peak_of), module.def("trace", &trace_of);
   module.def("set_pool", [](int64_t id) { return std::exchange(active_pool, id); });
   module.def("set_step", [](int64_t step) { current_step = step; });
@@ -117,6 +134,7 @@ inline void bind_memory(py::module_& module) {
     return old;
   });
   module.def("register_host", [](uintptr_t start, size_t bytes) {
+    at::globalContext().lazyInitDevice(kCUDA);  // until then torch takes nothing to be pinned
     at::DataPtr data(reinterpret_cast<void*>(start), at::kCPU);
     at::DataPtr pinned = pin(Storage({}, bytes, std::move(data), nullptr, false));
     pinned.cast_context<Block>(&release)->exposed = true;

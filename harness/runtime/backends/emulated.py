@@ -32,9 +32,12 @@ class Emulated(Nccl):
         return nullcontext([flight_recorder_on() | {"CUDA_VISIBLE_DEVICES": "", REAL_GPUS: ""}] * world_size)
 
     def set_up(self, settings: RankSettings, tell: Callable[[Any], None]) -> None:
-        from harness.emulation import process
+        from harness.emulation import peaks, process
         from harness.emulation.findings import Reporter
+        from harness.training.rank.observer import PROBES
+        from harness.training.rules.memory import SteadyMemory
 
+        PROBES[SteadyMemory.name] = peaks.holdings
         process.install()
         count = int(
             os.environ.get("MESH_HARNESS_GPUS") or os.environ.get("LOCAL_WORLD_SIZE") or process.USUAL_COUNT

@@ -112,7 +112,7 @@ class Job:
 
     def close(self) -> None:
         """Wait for its outcome, once no more ranks can come."""
-        for rank in set(range(self.options.world_size)) - self.members.keys():
+        for rank in set(range(self.options.world_size)) - self.members.keys() - self.options.absent:
             self.tell(rank, Failed(clock.now(), "never joined", "It never joined the group.", knock_on=True))
             self.tell(rank, Done(None))
         self.start()

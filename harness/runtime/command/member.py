@@ -55,6 +55,8 @@ def start() -> None:
     backend.refuse(1, share_gpu=False)  # this Python's torch may not be the hub's
     os.environ.update(flight_recorder_on())
     _membership = _Membership()
+    if (claimed := os.environ.get("RANK", "")).isdecimal() and _membership.seat.options.only_ranks:
+        _end_unless_present(int(claimed), _membership)
     if shim.is_logging():
         shim.log_python_stacks()
     _leave_stacks()
@@ -63,6 +65,12 @@ def start() -> None:
     patches.wrap_init_process_group(_watching)
     os.register_at_fork(after_in_child=_forget)
     exits.call_at_any_exit(functools.partial(_leave, exits=True))
+
+
+def _end_unless_present(rank: int, member: _Membership) -> None:
+    if rank not in member.seat.options.present:
+        member.channel.send([Done(None)])
+        os._exit(0)
 
 
 def _command_line() -> str:

@@ -29,7 +29,7 @@ class LocalLauncher:
         self._makes_world = makes_world
 
     def place(self, options: Options) -> choice.Placement:
-        limits.refuse_too_many(options.world_size, options.start_method)
+        limits.refuse_too_many(len(options.present), options.start_method)
         if options.debug_rank is not None and options.debug_rank >= options.world_size:
             raise ValueError(
                 f"there is no rank {options.debug_rank} to debug in a world of {options.world_size}"
@@ -59,9 +59,8 @@ class LocalLauncher:
             __tracebackhide__ = True
             with contextlib.closing(LocalRanks(FileWatch(machines, options))) as ranks:
                 choose = functools.partial(self.server, options, caller)
-                ranks.start(
-                    server_pool.by_rank(options.world_size, options.start_method, choose), job, environments
-                )
+                servers = server_pool.by_rank(len(options.present), options.start_method, choose)
+                ranks.start(dict(zip(options.present, servers, strict=True)), job, environments)
                 return supervise(ranks, options, backend, caller)
 
         gpus = options.world_size // options.nodes

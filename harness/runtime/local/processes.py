@@ -42,12 +42,12 @@ class _Rank:
 class LocalRanks:
     def __init__(self, files: FileWatch) -> None:
         self._files = files
-        self._ranks: list[_Rank] = []
+        self._ranks: dict[int, _Rank] = {}
         self._selector = selectors.DefaultSelector()
         self._owned = contextlib.ExitStack()
         self._server_died = False
 
-    def start(self, servers: Sequence[Server], job: Job, environments: Sequence[dict[str, str]]) -> None:
+    def start(self, servers: dict[int, Server], job: Job, environments: Sequence[dict[str, str]]) -> None:
         size = job.options.world_size
         near, status = socket.socketpair()
         self._status = Channel(self._owned.enter_context(near))
@@ -58,7 +58,7 @@ class LocalRanks:
             tempfile.TemporaryFile() as table,
         ):
             port = listener.getsockname()[1]
-            for rank in range(size):
+            for rank in servers:
                 self._fork(servers[rank], rank, job, status.fileno(), [listener.fileno(), table.fileno()])
                 environment = _torchruns_variables(rank, size, job.options.nodes, port) | environments[rank]
                 self._tell(
@@ -70,7 +70,7 @@ class LocalRanks:
             near, far = socket.socketpair()
             crash_log, far_crash_log = self._pipe(far_ends)
             process = _Rank(Channel(self._owned.enter_context(near)), lifeline.Lifeline(), crash_log)
-            self._ranks.append(process)
+            self._ranks[rank] = process
             far_ends.enter_context(far)
             far_ends.callback(os.close, process.lifeline.far_end)
             self._selector.register(near, selectors.EVENT_READ, rank)
@@ -110,7 +110,7 @@ class LocalRanks:
                 events += self._hear(key.data)
         if self._server_died:
             error = ServerDied("The fork server died during the run, so its ranks were stopped.")
-            error.before_any_fork = all(process.pid is None for process in self._ranks)
+            error.before_any_fork = all(process.pid is None for process in self._ranks.values())
             raise error
         return [(rank.number, finding) for rank, finding in self._files.poll()] + events
 
@@ -133,7 +133,7 @@ class LocalRanks:
             messages = self._status.drain()
         except EOFError:
             self._selector.unregister(self._status.socket)
-            self._server_died = not all(process.exited for process in self._ranks)
+            self._server_died = not all(process.exited for process in self._ranks.values())
             return []
         events: Events = []
         for message in messages:
@@ -149,13 +149,13 @@ class LocalRanks:
         return events
 
     def ask(self, request: StateRequest) -> None:
-        for process in self._ranks:
+        for process in self._ranks.values():
             if not process.exited:
                 process.channel.send_if_room(request)
 
     def release(self, ranks: Iterable[int]) -> None:
         """End these ranks, which breaks their peers out of any wait for them."""
-        for process in (self._ranks[rank] for rank in ranks):
+        for process in (self._ranks[rank] for rank in ranks if rank in self._ranks):
             process.released = True
             process.lifeline.cut()
             if process.pid and not process.exited:
@@ -163,9 +163,8 @@ class LocalRanks:
 
     def stacks(self, ranks: Iterable[int]) -> dict[int, list[str]]:
         """By signal, which works even on a rank that holds the GIL and so cannot answer."""
-        pids = {
-            rank: pid for rank in ranks if (pid := self._ranks[rank].pid) and not self._ranks[rank].exited
-        }
+        found = {rank: self._ranks[rank] for rank in ranks if rank in self._ranks}
+        pids = {rank: process.pid for rank, process in found.items() if process.pid and not process.exited}
         for pid in pids.values():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR2)
@@ -177,12 +176,15 @@ class LocalRanks:
 
     def close(self) -> None:
         with self._owned, self._selector:
-            self.release(range(len(self._ranks)))
+            self.release(self._ranks)
             deadline = clock.monotonic() + timing.EXIT
             with contextlib.suppress(ServerDied):
-                while not all(process.exited for process in self._ranks) and clock.monotonic() < deadline:
+                while (
+                    not all(process.exited for process in self._ranks.values())
+                    and clock.monotonic() < deadline
+                ):
                     self.poll(timing.POLL)
-            for process in self._ranks:
+            for process in self._ranks.values():
                 for descriptor, labeller in process.outputs.items():
                     self._pass_on(descriptor, labeller)
                     labeller.flush()

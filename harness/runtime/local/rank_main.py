@@ -44,7 +44,10 @@ def main(channel: Channel, job: Job, crash_log: int, listener: int, gate_table: 
     backends.named(job.backend).set_up(options, outbox.send)
     agent = Agent(rank, options, job.backend, outbox.send, TableGate(gate_table, options.world_size))
     answering = agent.answer_requests(channel, outbox)
-    store, inherited = _store(rank, listener), set(() if job.makes_world else sys.modules)
+    store, inherited = (
+        _store(rank == options.present[0], listener),
+        set(() if job.makes_world else sys.modules),
+    )
 
     def body() -> Any:
         for module in options.preload:  # already there, unless this rank was spawned
@@ -86,18 +89,18 @@ def _refuse_breakpoint(*args: Any, **kwargs: Any) -> None:
     raise RuntimeError("breakpoint() on a rank needs the terminal: pass --ranks-pdb=RANK, or debug_rank=RANK")
 
 
-def _store(rank: int, listener: int) -> dist.Store:
-    """Rank 0 hosts the store on a socket that is listening already, so nobody has to retry."""
-    if rank != 0:
+def _store(hosts: bool, listener: int) -> dist.Store:
+    """The first rank hosts the store on a socket that is listening already, so nobody has to retry."""
+    if not hosts:
         os.close(listener)
     return dist.TCPStore(
         os.environ["MASTER_ADDR"],
         int(os.environ["MASTER_PORT"]),
-        is_master=rank == 0,
+        is_master=hosts,
         timeout=timedelta(seconds=timing.STORE_TIMEOUT),
         wait_for_workers=False,
         multi_tenant=True,
-        master_listen_fd=listener if rank == 0 else None,
+        master_listen_fd=listener if hosts else None,
         use_libuv=False,  # torch 2.7's libuv store cannot take over a socket
     )
 

@@ -3,7 +3,7 @@
 In each list causes come before their effects, as only the first fault is reported.
 """
 
-from harness.training.rules import loaders, replicas, samples, updates
+from harness.training.rules import loaders, memory, replicas, samples, updates
 from harness.training.rules.rule import RankRule, TeamRule
 
 RANK_RULES: list[type[RankRule]] = [
@@ -14,6 +14,7 @@ RANK_RULES: list[type[RankRule]] = [
     loaders.SamplerReshuffle,
     loaders.WorkerSplit,
     loaders.WorkerRng,
+    memory.SteadyMemory,
 ]
 TEAM_RULES: list[type[TeamRule]] = [
     replicas.EqualSteps,
