@@ -224,7 +224,7 @@ class Options(_Fields):  # type: ignore[misc]
             raise ValueError("only_ranks makes up what the other ranks send, so it needs shapes_only")
         if max(self.present) >= self.world_size:
             raise ValueError(f"there is no rank {max(self.present)} in a world of {self.world_size}")
-        return dataclasses.replace(self, watch=False, file_races="off")
+        return self.but(watch=False, file_races="off")
 
     @property
     def present(self) -> list[int]:

@@ -1,6 +1,7 @@
 """torch's own OpInfo samples give the CPU's values, strides, aliasing and gradients on an emulated GPU."""
 
 import contextlib
+import itertools
 import os
 import random
 import warnings
@@ -17,6 +18,9 @@ APART = {
     "they cannot be emulated": ("jiterator", "sparse.", "to_sparse"),
     "an argument must stay on the CPU, as on a GPU": ("tensor_split", "to"),
 }
+
+# OpInfo asks the card whether these have bfloat16, and may have done so before there was one.
+BY_THE_CARD = {"addbmm", "bmm", "matmul", "__rmatmul__", "nn.functional.bilinear"}
 
 
 class Mover:
@@ -98,6 +102,33 @@ def test_opinfo_samples_give_the_cpus_results(ranks):
     )
     print(f"{compared} samples compared")
     assert wrong == {} and compared > 300
+
+
+def differences_in_dtypes():
+    """Of the pairs of operator and dtype on which OpInfo has the CPU and CUDA differ."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    warnings.simplefilter("ignore")
+    tried, wrong = 0, []
+    for op in (op for op in op_db if not op.name.startswith(("torch.", "jiterator"))):
+        for dtype in set(op.dtypes) ^ set(op.dtypesIfCUDA):
+            if dtype is torch.bfloat16 and op.name in BY_THE_CARD:
+                continue
+            try:
+                for sample in itertools.islice(op.sample_inputs("cuda", dtype), 8):
+                    op(sample.input, *sample.args, **sample.kwargs)
+                works = True
+            except RuntimeError:
+                works = False
+            tried += 1
+            if works != (dtype in op.dtypesIfCUDA):
+                wrong.append(f"{op.full_name} {dtype}")
+    return tried, sorted(wrong)
+
+
+def test_every_dtype_is_refused_or_accepted_as_opinfo_says_of_cuda(ranks):
+    ((tried, wrong),) = ranks.run(differences_in_dtypes, world_size=1, backend="emulated")
+    assert wrong == [] and tried > 150
 
 
 @pytest.mark.world_size(1, backend="emulated")

@@ -1,0 +1,67 @@
+"""What popular stacks use beside torch's operators: Triton, DataParallel, the profiler and NVML."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import harness
+from tests.support.programs import assert_names_its_lines, ones
+
+pytestmark = pytest.mark.filterwarnings("ignore:A note")
+
+
+def double_in_triton(waits):
+    global tl  # where the interpreter looks for it
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def double(source, target, size, BLOCK: tl.constexpr):
+        places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(target + places, 2 * tl.load(source + places, places < size), places < size)
+
+    source, target, side = ones(6, dtype=torch.bfloat16), ones(6), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        double[(2,)](source, target, 5, 4)  # <-
+    source.sum()
+    if waits:
+        side.synchronize()
+    return target.tolist()  # <-
+
+
+def test_a_triton_kernel_computes_and_its_accesses_are_seen(ranks):
+    pytest.importorskip("triton")
+    assert ranks.run(double_in_triton, True, backend="emulated", world_size=1) == [[2] * 5 + [1]]
+    with pytest.raises(harness.StreamRace, match="Triton kernel double") as caught:
+        ranks.run(double_in_triton, False, backend="emulated", world_size=1)
+    assert_names_its_lines(caught.value, double_in_triton)
+
+
+@pytest.mark.filterwarnings("ignore:Wrong GPU")
+@pytest.mark.world_size(2, backend="emulated")
+def test_data_parallel_gives_one_gpus_gradient():
+    model, samples = nn.Linear(3, 2).to("cuda:0"), torch.randn(4, 3)
+    expected = torch.autograd.grad(model(samples.to("cuda:0")).square().sum(), model.weight)[0]
+    nn.DataParallel(model, [0, 1])(samples).square().sum().backward()
+    assert_close(model.weight.grad, expected)
+
+
+@pytest.mark.world_size(1, backend="emulated")
+def test_the_profiler_sees_the_operators():
+    with torch.profiler.profile(
+        activities=list(torch.profiler.ProfilerActivity.__members__.values())
+    ) as seen:
+        ones(2, 2) @ ones(2, 2)
+    assert "aten::mm" in {event.key for event in seen.key_averages()}
+
+
+@pytest.mark.world_size(1, backend="emulated", gpu_model="L4")
+def test_nvml_tells_of_the_emulated_card():
+    nvml = pytest.importorskip("pynvml")
+    nvml.nvmlInit()
+    card, _ = nvml.nvmlDeviceGetHandleByIndex(0), ones()
+    before, _ = nvml.nvmlDeviceGetMemoryInfo(card).used, torch.empty(2**28, device="cuda")
+    assert nvml.nvmlDeviceGetMemoryInfo(card).used - before == 2**30
+    assert nvml.nvmlDeviceGetName(card) == "NVIDIA L4"
