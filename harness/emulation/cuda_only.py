@@ -19,6 +19,11 @@ def _narrowing(op: str, gradient: Tensor, result: Tensor, dim: int, dtype: torch
     return dispatcher.call_kernel(op, "CPU", gradient, result, dim, result.dtype).to(dtype)
 
 
+def _nansum(values: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
+    """CUDA's takes complex numbers too."""
+    return values.masked_fill(values.isnan(), 0).sum(dim, keepdim, dtype=dtype)
+
+
 def _to_dtype(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         *tensors, dtype = args
@@ -155,6 +160,7 @@ ON_DEVICE: dict[str, Any] = {
 }
 # These get host tensors in the place of a CPU kernel that exists, but does less.
 STAND_INS: dict[str, Any] = {
+    "aten::nansum": _nansum,
     **{op: partial(_widening, op) for op in ("aten::_softmax", "aten::_log_softmax")},
     **{
         op: partial(_narrowing, op)

@@ -23,6 +23,7 @@ REFUSED = _by_operator(
     (_INTEGERS, f"{_PRODUCTS} {_CONVOLUTIONS} avg_pool2d avg_pool3d"),
     (_INTEGERS, "max_pool2d_with_indices max_pool3d_with_indices"),
     ({torch.uint8}, "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa"),
+    ({*_INTEGERS, torch.bool}, "native_dropout_backward"),
     (_HALVES, "igamma igammac angle histc"),
     ({torch.float32, torch.float64}, "histogram _histogramdd_bin_edges _histogramdd_from_bin_cts"),
 )
@@ -37,7 +38,7 @@ WIDENED = _by_operator(
     (_HALVES, "multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward"),
     ({torch.float16}, "rrelu_with_noise round polygamma _fft_r2c"),
     ({torch.complex32}, "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp log sqrt rsqrt"),
-    ({torch.complex32}, "div pow lerp angle logaddexp sigmoid trace prod sum _fft_c2c _fft_c2r"),
+    ({torch.complex32}, "div pow lerp angle logaddexp sigmoid trace prod sum nansum _fft_c2c _fft_c2r"),
     ({torch.bool}, "abs trace"),
     (_INTEGERS, "histc"),
 )

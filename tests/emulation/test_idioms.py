@@ -336,7 +336,7 @@ def a_graphs_input_is_copied_aside(fixed):
 @idiom
 def a_mask_is_no_wait(fixed):
     values, side = rand(), cuda.Stream()
-    values[values > 0.5] = values[0, 0].clone() if fixed else 0
+    values[values > 0.5] = 0
     with cuda.stream(side):
         if fixed:
             side.wait_stream(cuda.default_stream())

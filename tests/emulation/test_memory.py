@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import harness
 from tests.support.commands import marked, mesh_harness
@@ -46,8 +45,8 @@ def test_a_load_onto_another_ranks_gpu_is_named_and_takes_its_memory(ranks, tmp_
 def test_a_model_sets_what_the_program_sees_and_may_use(ranks):
     def program():
         card = torch.cuda.get_device_properties()
-        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-            nn.functional.scaled_dot_product_attention(*ones(3, 1, 1, 4, 8, dtype=torch.bfloat16))
+        torch.backends.cuda.enable_math_sdp(False)
+        nn.functional.scaled_dot_product_attention(*ones(3, 1, 1, 4, 8, dtype=torch.bfloat16))
         return card.name, card.major, card.total_memory // 2**30
 
     assert ranks.run(program, gpu_model="L4", **ALONE) == [("NVIDIA L4", 8, 21)]
@@ -126,8 +125,9 @@ def test_a_checkpoint_without_data_neither_replaces_nor_passes_for_a_real_one(ra
     with pytest.raises(RuntimeError, match="harm the real checkpoint"):
         ranks.run(save, real, world_size=1, **SHAPES)
     assert torch.load(real).tolist() == [1, 1]
+    empty = tmp_path / "empty.pt"
     with pytest.warns(harness.GpuWarning, match="without their data"):
-        assert ranks.run(save, empty := tmp_path / "empty.pt", world_size=1, **SHAPES) == [(2**26,)]
+        assert ranks.run(save, empty, world_size=1, **SHAPES) == [(2**26,)]
     assert empty.stat().st_size < 1000
     with pytest.raises(pickle.UnpicklingError):
         torch.load(empty)
@@ -174,7 +174,7 @@ def keep(what, most=None, grows=False):
     ids=["with its graph", "detached", "a queue that fills", "longer batches"],
 )
 def test_steady_memory(ranks, arguments, leaks):
-    words = r"(?s)steady-memory.*grows by 16.00 KiB a step, and would run out near step 5,"
+    words = r"(?s)grows by 16.00 KiB a step, and would run out near step 5,.*steady-memory"
     with pytest.raises(harness.TrainingFault, match=words) if leaks else contextlib.nullcontext() as caught:
         ranks.run(keep, *arguments, audit=True, **ALONE)
     if leaks:

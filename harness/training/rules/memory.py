@@ -62,7 +62,7 @@ class SteadyMemory(RankRule):
             yield self.fault(
                 snapshot,
                 [other for other in leaks if leaks[other].keys() == rates.keys()],
-                f"GPU memory grows by {in_units(int(rate))} a step, and would run out near step {full_at:,}.",
+                f"GPU memory grows by {in_units(int(rate))} a step, and would run out near step {full_at:,}",
                 "Something keeps these tensors, often a loss that is summed or listed with its graph. "
                 "Keep loss.detach() or loss.item(), and move results that you collect to the CPU.",
                 sites=tuple(("kept", site) for site in sorted(rates, key=lambda s: -rates[s])[:_MOST_LINES]),
