@@ -24,7 +24,7 @@ REPORTS = ROOT / "reports"
 VERSION_BOUND = [
     f"tests/distributed/test_{name}.py"
     for name in ("shims", "hangs", "mismatches", "no_false_alarm", "probes", "sync_fix")
-]
+] + ["tests/unit/torch"]
 NEED_GPUS = [f"tests/distributed/{name}" for name in ("conformance", "test_nccl.py", "test_composer_cuda.py")]
 # These choose their own backend, or use none.
 ONCE = (

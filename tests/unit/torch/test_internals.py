@@ -16,7 +16,7 @@ SOURCES = {path: ast.parse(path.read_text()) for path in sorted(ROOT.rglob("*.py
 INSIDE = [path for path in SOURCES if path.is_relative_to(ROOT / "_torch")]
 OUTSIDE = [path for path in SOURCES if path not in INSIDE]
 OF_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace", "_shutdown"}
-OF_PYTHON |= {"_exit_function", "_registry", "_target"}
+OF_PYTHON |= {"_bootstrap", "_exit_function", "_registry", "_target"}
 
 
 def is_private(name):
@@ -107,6 +107,8 @@ def test_each_kind_of_use_is_seen(code):
 @pytest.mark.parametrize("patch", [patch for patch in REGISTRY if patch.applies], ids=lambda p: p.target)
 def test_the_target_of_a_patch_exists(patch):
     owner, name = patch.locate()
+    if name.startswith("_dump_nccl") and not torch.distributed.is_nccl_available():
+        pytest.skip("only a torch with NCCL has a trace of it")
     # A CPU build lacks some of CUDA's native names, but its sources still call them.
     assert hasattr(owner, name) or (owner is torch._C and name in names_in_torch()), patch.reason
 
@@ -120,5 +122,6 @@ def test_private_names_exist(path):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("torch"):
             used |= {*node.module.split("."), *(alias.name for alias in node.names)}
     probed = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-    native = {name for holder in (torch._C, torch._C._distributed_c10d, torch.Tensor) for name in dir(holder)}
+    holders = torch._C, torch._C._distributed_c10d, torch.Tensor, torch.distributed.ProcessGroup
+    native = {name for holder in holders for name in dir(holder)}
     assert not set(filter(is_private, used)) - probed - own_names() - OF_PYTHON - native - names_in_torch()
