@@ -27,6 +27,7 @@ OWN_GPU_FIX = (
 
 count = 0  # on the node
 model = models.UNNAMED
+model_name: str | None = None
 total_memory = 0
 counts_overhead = True  # `gpu_memory` is what torch may take, so one context and NCCL's buffers come on top
 on_start: list[Callable[[], None]] = []
@@ -41,8 +42,9 @@ _taken: set[int] = set()  # and of those that its peers have
 
 
 def configure(gpus: int, name: str | None, memory: int | None, node_folder: str | None) -> None:
-    global count, model, total_memory, counts_overhead, _node_folder, _seen_by_driver
+    global count, model, model_name, total_memory, counts_overhead, _node_folder, _seen_by_driver
     count, model, _node_folder = gpus, models.MODELS[name] if name else models.UNNAMED, node_folder
+    model_name = name
     total_memory, counts_overhead = memory or model.memory, not memory
     native.set_capacity(capacity())
     native.set_devices(list(range(count)))

@@ -72,6 +72,7 @@ class Group:
         self._log: flight_recorder.GroupLog | None = None
         self._batch_waits, self._calls, self.splits = False, 0, 0
         waits = [os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT") for prefix in ("TORCH_", "")]
+        self._holds_tensors = cuda.MODERN_NCCL or os.environ.get("TORCH_NCCL_AVOID_RECORD_STREAMS") == "1"
         self._blocks_host = "1" in waits
 
     def _communicator(self, device: int, peer: int | None = None) -> Communicator:
@@ -104,7 +105,7 @@ class Group:
             batch = [each if each.start is transfers.to_self else transfers.on_shapes(each) for each in batch]
         ticket, op = communicator.enqueue(batch, self._log.record(batch, batched), waits), batch[0].op
         tensors = [tensor for each in batch for tensor in (*each.reads, *each.writes, *each.scratch)]
-        stashes = waits or (cuda.MODERN_NCCL and op not in ("send", "recv"))
+        stashes = waits or (self._holds_tensors and op not in ("send", "recv"))
         for tensor in () if stashes else tensors:
             tensor.record_stream(communicator.stream)
         outputs = [tensor for each in batch for tensor in each.writes or each.reads]

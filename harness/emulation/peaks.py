@@ -122,7 +122,7 @@ def finish() -> Usage | None:
         reserved.highest,
         when,
         tuple(uses),
-        f"emulated {devices.model.name.removeprefix('Emulated ')}s",
+        f"emulated {devices.model_name or 'GPU'}s",
         devices.total_memory,
         overhead,
         bool(native.allocator(device).ooms),

@@ -96,7 +96,7 @@ def _watch(interpreter: Any) -> None:
     builder.create_masked_store = _noting(True, 2, builder.create_masked_store)
     builder.create_atomic_rmw = _noting(True, 3, builder.create_atomic_rmw)
     builder.create_atomic_cas = _noting(True, None, builder.create_atomic_cas)
-    interpreter.InterpretedFunction.run = _running(interpreter.InterpretedFunction.run)
+    interpreter.GridExecutor.__call__ = _running(interpreter.GridExecutor.__call__)
     triton.leave_arguments_in_place(interpreter)
 
 
