@@ -10,6 +10,19 @@ from harness._torch.patches.cuda import provide
 from harness.emulation.streams import index_of
 
 
+def _on_gpus(tensors: Sequence[Tensor], role: str) -> Sequence[Tensor]:
+    for number, tensor in enumerate(tensors):
+        if not tensor.is_cuda:
+            raise RuntimeError(
+                f"Expected all {role} tensors to be CUDA tensors, but {role} tensor at index {number} is not"
+            )
+    return tensors
+
+
+def _other_sizes(tensor: Tensor, dim: int, dims: int) -> list[int]:
+    return [size for axis, size in enumerate(tensor.shape) if axis != dim % dims]
+
+
 def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
     with torch.no_grad():
         return [tensor.to(torch.device("cuda", device), non_blocking=True) for device in devices]
@@ -23,7 +36,13 @@ def _broadcast_all(tensors: Sequence[Tensor], devices: Sequence[int], buffer_siz
 
 
 def _broadcast_into(tensor: Tensor, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    return _scatter_parts([tensor] * len(outputs), outputs, None)
+    for number, output in enumerate(_on_gpus(outputs, "output")):
+        if output.shape != tensor.shape:
+            raise RuntimeError(
+                f"Expected all output tensors to have same shape as the source {list(tensor.shape)}, "
+                f"but output tensor at index {number} has shape {list(output.shape)}"
+            )
+    return [output.copy_(tensor, non_blocking=True) for output in outputs]
 
 
 def _scatter(tensor: Tensor, devices: Sequence[int], sizes: Any, dim: int, streams: Any) -> list[Tensor]:
@@ -40,46 +59,44 @@ def _scatter(tensor: Tensor, devices: Sequence[int], sizes: Any, dim: int, strea
 
 
 def _scatter_into(tensor: Tensor, outputs: Sequence[Tensor], dim: int, streams: Any) -> Sequence[Tensor]:
-    return _scatter_parts(
-        tensor.split_with_sizes([each.size(dim) for each in outputs], dim), outputs, streams
-    )
-
-
-def _scatter_parts(parts: Sequence[Tensor], outputs: Sequence[Tensor], streams: Any) -> Sequence[Tensor]:
-    for number, (part, output) in enumerate(zip(parts, outputs, strict=True)):
-        if not output.is_cuda:
-            raise RuntimeError(
-                f"Expected all output tensors to be CUDA tensors, but output tensor at index {number}"
-            )
-        if part.shape != output.shape:
+    if not outputs:
+        raise RuntimeError("Expected at least one output tensor to scatter to")
+    for number, output in enumerate(_on_gpus(outputs, "output")):
+        if _other_sizes(output, dim, tensor.dim()) != _other_sizes(tensor, dim, tensor.dim()):
             raise RuntimeError(f"Output tensor at index {number} has incorrect shape: {list(output.shape)}")
+    if sum(sizes := [each.size(dim) for each in outputs]) != tensor.size(dim):
+        raise RuntimeError(f"Total size for output tensors along scatter dim {dim % tensor.dim()} does not match")
+    for number, part in enumerate(tensor.split_with_sizes(sizes, dim)):
         with torch.cuda.stream(streams[number] if streams else None):
-            output.copy_(part, non_blocking=True)
+            outputs[number].copy_(part, non_blocking=True)
     return outputs
 
 
-def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
+def _gathered_shape(tensors: Sequence[Tensor], dim: int) -> list[int]:
     if not tensors:
         raise RuntimeError("Expected at least one tensor to gather from")
     shape = list(tensors[0].shape)
+    for number, tensor in enumerate(_on_gpus(tensors, "input")):
+        if tensor.dim() != len(shape):
+            raise RuntimeError("Expected all input tensors to have the same number of dimensions")
+        if _other_sizes(tensor, dim, len(shape)) != _other_sizes(tensors[0], dim, len(shape)):
+            raise RuntimeError(f"Input tensor at index {number} has invalid shape {list(tensor.shape)}")
     shape[dim] = sum(tensor.size(dim) for tensor in tensors)
-    device = "cpu" if destination == -1 else f"cuda:{index_of(destination)}"
+    return shape
+
+
+def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
+    shape, device = _gathered_shape(tensors, dim), "cpu" if destination == -1 else f"cuda:{index_of(destination)}"
     is_last = all(tensor.dim() == 4 and not tensor.is_contiguous() for tensor in tensors)
     order = torch.channels_last if is_last else torch.contiguous_format
-    return _gather_into(
-        tensors, torch.empty(shape, dtype=tensors[0].dtype, device=device, memory_format=order), dim
-    )
+    return _gather_into(tensors, torch.empty(shape, dtype=tensors[0].dtype, device=device, memory_format=order), dim)
 
 
 def _gather_into(tensors: Sequence[Tensor], output: Tensor, dim: int) -> Tensor:
+    if (shape := _gathered_shape(tensors, dim)) != list(output.shape):
+        raise RuntimeError(f"Expected out tensor to have shape {shape}, but got {list(output.shape)}")
     parts = output.split_with_sizes([tensor.size(dim) for tensor in tensors], dim)
-    for number, (part, tensor) in enumerate(zip(parts, tensors, strict=True)):
-        if not tensor.is_cuda:
-            raise RuntimeError(
-                f"Expected all input tensors to be CUDA tensors, but tensor at index {number} is not"
-            )
-        if part.shape != tensor.shape:
-            raise RuntimeError(f"Input tensor at index {number} has invalid shape {list(tensor.shape)}")
+    for part, tensor in zip(parts, tensors, strict=True):
         part.copy_(tensor, non_blocking=output.is_cuda)
     return output
 

@@ -38,7 +38,7 @@ WIDENED = _by_operator(
     (_HALVES, "multi_margin_loss_backward multilabel_margin_loss_forward multilabel_margin_loss_backward"),
     ({torch.float16}, "rrelu_with_noise round polygamma _fft_r2c"),
     ({torch.complex32}, "acos acosh asin asinh atan atanh cos cosh sin sinh tan tanh exp log sqrt rsqrt"),
-    ({torch.complex32}, "div pow lerp angle logaddexp sigmoid trace prod sum nansum _fft_c2c _fft_c2r"),
+    ({torch.complex32}, "div pow lerp angle logaddexp sigmoid trace prod sum _fft_c2c _fft_c2r"),
     ({torch.bool}, "abs trace"),
     (_INTEGERS, "histc"),
 )

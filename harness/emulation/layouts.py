@@ -56,6 +56,13 @@ def _through_host(op: str, /, *args: Any, **kwargs: Any) -> Any:
     return target.copy_(to_device(result)) if target.is_sparse else target
 
 
+def _as_is(op: str, key: str, /, *args: Any, **kwargs: Any) -> Any:
+    """A CPU kernel does not make its tensors' GPU the current one."""
+    device = kwargs.get("device") or next((each.device for each in args if isinstance(each, Tensor)), None)
+    with torch.cuda.device(device if device and device.type == "cuda" else -1):
+        return dispatcher.call_kernel(op, key, *args, **kwargs)
+
+
 def _refuse(layout: str, /, *args: Any, **kwargs: Any) -> None:
     refuse("A compressed sparse tensor" if layout == "SparseCsr" else "A quantized tensor")
 
@@ -78,7 +85,7 @@ def register(ops: list[str], library: torch.library.Library) -> None:
             if layout in _ABSENT:
                 kernel = functools.partial(_refuse, layout)
             elif on_cpu and _suits_any_device(op):
-                kernel = functools.partial(dispatcher.call_kernel, op, f"{layout}CPU")
+                kernel = functools.partial(_as_is, op, f"{layout}CPU")
             else:
                 kernel = functools.partial(_through_host, op)
             library.impl(op, kernel, f"{layout}CUDA")

@@ -42,6 +42,8 @@ class Stream(torch.Stream):
 
 
 class Event(torch.Event):
+    device: Any = None  # until it is recorded
+
     def __new__(cls, enable_timing: bool = False, *args: Any, **kwargs: Any) -> "Event":
         return super().__new__(cls, device="cuda")
 
@@ -51,12 +53,17 @@ class Event(torch.Event):
 
     def record(self, stream: Any = None) -> None:
         super().record(stream := stream or torch.cuda.current_stream())
+        self.device = stream.device
         if self._timer:
             self._timer.record(stream)
 
     def elapsed_time(self, other: Any) -> float:
         if not (self._timer and other._timer):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if not (self.device and other.device):
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        if self.device != other.device:
+            raise RuntimeError("CUDA error: invalid resource handle: the events are of two GPUs.")
         return self._timer.elapsed_time(other._timer)
 
     def wait(self, stream: Any = None) -> None:
