@@ -18,6 +18,7 @@ from audit import auditing
 from commands import crashing, wrapping
 from emulation import emulating
 from floor import empty_hook, microseconds_a_collective, noting_hook
+from shapes import sizing
 from stalls import attaching, explaining, polling
 from targets import meets
 from torch import nn
@@ -196,6 +197,7 @@ def main():
             watching,
             verdicts,
             emulating,
+            sizing,
             auditing,
             attaching,
             polling,

@@ -54,15 +54,29 @@ def megabytes_gained(steps):
     return (psutil.Process().memory_info().rss - before) / 2**20
 
 
+def milliseconds_a_product(dtype):
+    matrix, times = torch.randn(512, 512, device="cuda").to(dtype), []
+    for _ in range(21):
+        start = time.perf_counter()
+        matrix @ matrix
+        times.append((time.perf_counter() - start) * 1000)
+    return statistics.median(times)
+
+
 def emulating(full):
     pairs = [(seconds("emulated"), seconds("gloo")) for _ in range(10)][1:]
     emulated, gloo = map(statistics.median, zip(*pairs, strict=True))
     print(f"a 4-rank HSDP test: {emulated:.2f} s emulated, {gloo:.2f} s on gloo")
-    yield meets("emulated / gloo", emulated / gloo, 1.5)
+    yield meets("emulated / gloo", emulated / gloo, 1.3)
     alone = functools.partial(harness.run, world_size=1, timeout=600)
     pairs = [[alone(microseconds_an_op, backend=name)[0] for name in ("emulated", "gloo")] for _ in range(5)]
     emulated, cpu = map(statistics.median, zip(*pairs, strict=True))
     print(f"adding 16 floats: {emulated:.2f} us emulated, {cpu:.2f} us on the CPU")
     yield meets("emulated / CPU", emulated / cpu, 3)
+    narrow, wide = (
+        alone(milliseconds_a_product, dtype, backend="emulated")[0]
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    yield meets("a product in bfloat16 / in float32", narrow / wide, 2)
     gained = alone(megabytes_gained, 100_000, backend="emulated")[0]
     yield meets("gained over 100,000 steps on two streams", gained, 2, " MB")

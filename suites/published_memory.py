@@ -39,7 +39,9 @@ def on_shapes(*words, folder, **variables):
 def torchtitan(checkout, folder):
     """Only the vocabulary's size matters, so any tokens and any text will do."""
     words = (bytes(each) for size in (1, 2, 3) for each in itertools.product(range(256), repeat=size))
-    lines = (f"{base64.b64encode(word).decode()} {n}\n" for n, word in zip(range(128_000), words, strict=False))
+    lines = (
+        f"{base64.b64encode(word).decode()} {n}\n" for n, word in zip(range(128_000), words, strict=False)
+    )
     (folder / "tokens").write_text("".join(lines))
     (folder / "corpus").mkdir()
     (folder / "corpus/data.json").write_text((json.dumps({"text": "some text " * 1000}) + "\n") * 100)
@@ -47,7 +49,11 @@ def torchtitan(checkout, folder):
         log = on_shapes(
             *("-n8", "--only-ranks=0", "--gpu-model=H100", checkout / "train.py"),
             f"--job.config_file={checkout}/train_configs/llama3_8b.toml",
-            *("--model.tokenizer_path=tokens", "--training.dataset=c4_test", "--training.dataset_path=corpus"),
+            *(
+                "--model.tokenizer_path=tokens",
+                "--training.dataset=c4_test",
+                "--training.dataset_path=corpus",
+            ),
             *("--training.steps=3", "--training.seed=0", "--metrics.log_freq=1"),
             f"--training.fsdp_reshard_after_forward={policy}",
             folder=folder,

@@ -150,8 +150,13 @@ def _gru_backward(gradient: Tensor, workspace: Tensor, has_bias: bool) -> tuple[
     return *of_gates, gradient * keep, *(each.sum(0) if has_bias else None for each in of_gates)
 
 
+def _even_statistics(rows: Tensor, means: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+    return _joint_statistics(rows, means, *args[:-1], means.new_full((len(means),), args[-1]))
+
+
 # These get device tensors.
 ON_DEVICE: dict[str, Any] = {
+    "aten::batch_norm_gather_stats": _even_statistics,
     "aten::batch_norm_gather_stats_with_counts": _joint_statistics,  # its schema hides what it writes
     "aten::_efficientzerotensor": torch.zeros,  # the CPU's has no memory to lend
     **{

@@ -65,7 +65,9 @@ def _scatter_into(tensor: Tensor, outputs: Sequence[Tensor], dim: int, streams: 
         if _other_sizes(output, dim, tensor.dim()) != _other_sizes(tensor, dim, tensor.dim()):
             raise RuntimeError(f"Output tensor at index {number} has incorrect shape: {list(output.shape)}")
     if sum(sizes := [each.size(dim) for each in outputs]) != tensor.size(dim):
-        raise RuntimeError(f"Total size for output tensors along scatter dim {dim % tensor.dim()} does not match")
+        raise RuntimeError(
+            f"Total size for output tensors along scatter dim {dim % tensor.dim()} does not match"
+        )
     for number, part in enumerate(tensor.split_with_sizes(sizes, dim)):
         with torch.cuda.stream(streams[number] if streams else None):
             outputs[number].copy_(part, non_blocking=True)
@@ -86,10 +88,15 @@ def _gathered_shape(tensors: Sequence[Tensor], dim: int) -> list[int]:
 
 
 def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
-    shape, device = _gathered_shape(tensors, dim), "cpu" if destination == -1 else f"cuda:{index_of(destination)}"
+    shape, device = (
+        _gathered_shape(tensors, dim),
+        "cpu" if destination == -1 else f"cuda:{index_of(destination)}",
+    )
     is_last = all(tensor.dim() == 4 and not tensor.is_contiguous() for tensor in tensors)
     order = torch.channels_last if is_last else torch.contiguous_format
-    return _gather_into(tensors, torch.empty(shape, dtype=tensors[0].dtype, device=device, memory_format=order), dim)
+    return _gather_into(
+        tensors, torch.empty(shape, dtype=tensors[0].dtype, device=device, memory_format=order), dim
+    )
 
 
 def _gather_into(tensors: Sequence[Tensor], output: Tensor, dim: int) -> Tensor:

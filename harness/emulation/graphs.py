@@ -5,6 +5,7 @@ A replay runs the same kernels on the same memory, and is one access to all of i
 
 import itertools
 import math
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,9 +57,10 @@ class CUDAGraph:
         allocator = native.allocator(self._stream.device_index)
         allocator.use_pool(self._pool[1], 1)
         self._release = weakref.finalize(self, allocator.use_pool, self._pool[1], -1)
+        self._blocks_before = native.blocks_made()
         native.begin_capture(self._stream, self._pool[1])
 
-    def keep(self, uses: Uses, are_new: bool = False) -> None:
+    def keep(self, uses: Uses) -> None:
         """Before a kernel writes to them."""
         with cuda.without_modes(), torch.no_grad():
             for tensor, is_written in uses:
@@ -66,12 +68,13 @@ class CUDAGraph:
                     host = native.on_host(tensor) if tensor.is_cuda else tensor
                     if (start := host.untyped_storage().data_ptr()) not in self._before:
                         whole = torch.empty(0, dtype=host.dtype, device="cpu").set_(host.untyped_storage())
-                        self._before[start] = whole, None if are_new else whole.clone()
+                        is_new = native.serial_of(tensor) > self._blocks_before
+                        self._before[start] = whole, None if is_new else whole.clone()
 
     def add(self, kernel: Callable[[int], object], generator: Any, uses: Uses, stream: Any = None) -> None:
         self._nodes.append((kernel, generator))
         self._other_streams |= {stream} - {None}
-        self.keep(uses, are_new=True)
+        self.keep(uses)
         for tensor, is_written in uses:
             view = weakref.ref(tensor.untyped_storage()), tensor.dtype, tensor.storage_offset()
             key = (*view, tensor.shape, tensor.stride())
@@ -90,6 +93,8 @@ class CUDAGraph:
                 elif whole.is_floating_point():  # it holds no result until a replay
                     whole.fill_(math.nan)
         self._before.clear()
+        if not self._nodes:
+            warnings.warn("The CUDA Graph is empty. Was it captured on the wrong stream?", stacklevel=2)
         if not is_joined:
             raise RuntimeError(f"CUDA error: capturing stream has unjoined work. {GPU_REFUSES}")
 

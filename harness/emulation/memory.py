@@ -32,6 +32,7 @@ _FIELDS = "current", "peak", "allocated", "freed"
 _NO_LIMIT, _POWERS, _MOST_HOLDERS = 2**63 - 1, 16, 5
 _WITHOUT_EFFECT = ("pinned_", "release_lock_on_", "graph_capture_record_stream_reuse", "throw_on_")
 _raw: dict[int, torch.Tensor] = {}
+_times_emptied: Counter[int] = Counter()
 _max_split = _NO_LIMIT
 oom_observers: list[Callable[..., None]] = []
 
@@ -58,7 +59,7 @@ def _stats(device: int) -> dict[str, Any]:
     return found | {
         "num_alloc_retries": allocator.retries,
         "num_ooms": allocator.ooms,
-        "num_sync_all_streams": allocator.retries,
+        "num_sync_all_streams": allocator.retries + _times_emptied[device],
         "num_device_alloc": found["segment"]["all"]["allocated"],
         "num_device_free": found["segment"]["all"]["freed"],
         "max_split_size": -1 if _max_split == _NO_LIMIT else _max_split,
@@ -86,6 +87,7 @@ def _reset_totals(device: int) -> None:
 def _empty_cache() -> None:
     for device in devices.first_uses:
         native.allocator(device).empty_cache()
+    _times_emptied.update(range(devices.count))
 
 
 def _set_fraction(fraction: float, device: int) -> None:
@@ -134,7 +136,12 @@ def configure(text: str) -> None:
 
 def _start() -> None:
     configure(os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF") or "")
-    # As parseChosenWorkspaceSize has them.
+    _clear_workspaces()
+
+
+def _clear_workspaces() -> None:
+    """The next ones have the sizes of parseChosenWorkspaceSize."""
+    native.clear_workspaces()
     asked = re.findall(r":(\d+):(\d+)", os.environ.get("CUBLAS_WORKSPACE_CONFIG", ""))
     usual = 32 * MIB if devices.model.capability >= (9, 0) else 8 * MIB + 128 * 1024
     light = int(os.environ.get("CUBLASLT_WORKSPACE_SIZE") or 1024) * 1024
@@ -217,7 +224,7 @@ def install() -> None:
         allocator_name=lambda: "native",
         has_allocator=lambda: True,
         configure=configure,
-        clear_workspaces=native.clear_workspaces,
+        clear_workspaces=_clear_workspaces,
         allocate_raw=_allocate_raw,
         free_raw=lambda start: _raw.pop(start, None) is None,
         on_oom=oom_observers.append,

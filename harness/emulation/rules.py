@@ -14,6 +14,7 @@ from harness.emulation import attention
 from harness.emulation.unsupported import GPU_REFUSES
 
 Arguments = list[Any]
+_LONGEST_SORTED_IN_PLACE = 4096
 
 
 class Effects(NamedTuple):
@@ -108,7 +109,33 @@ _REFUSALS: dict[str, Callable[[Arguments], str]] = {
     "_scaled_dot_product_flash_attention": attention.why_not_flash,
 }
 
-_TEMPORARIES: dict[str, Callable[[Arguments], list[int]]] = {}
+
+def _rounded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _in_attentions_backward(args: Arguments) -> list[int]:
+    """As in flash_api.cpp: sums and the queries' gradient in float32, and each head's own keys and values."""
+    (batch, heads, length, width), key = args[1].shape, args[2]
+    sums = batch * heads * _rounded(length, 128) * 4
+    shared_by = heads // key.size(1)
+    return [sums, sums * _rounded(width, 32), *([key.nbytes * shared_by] * 2 if shared_by > 1 else [])]
+
+
+def _in_sorting(args: Arguments) -> list[int]:
+    """As in Sort.cpp: a short row is sorted in place. cub takes the positions, and a copy of both."""
+    values = args[0]
+    dim = next((each for each in args[1:] if type(each) is int), -1)
+    if not values.dim() or values.size(dim) <= _LONGEST_SORTED_IN_PLACE:
+        return []
+    return [values.numel() * 8, values.numel() * 8 + values.nbytes]
+
+
+_TEMPORARIES: dict[str, Callable[[Arguments], list[int]]] = {
+    "_scaled_dot_product_flash_attention_backward": _in_attentions_backward,
+    "_scaled_dot_product_efficient_attention_backward": _in_attentions_backward,
+    "sort": _in_sorting,
+}
 
 RULED = {*_SYNCS, *_NOT_DETERMINISTIC, *_REFUSALS, *_TEMPORARIES}
 

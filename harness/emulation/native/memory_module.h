@@ -109,6 +109,12 @@ inline void bind_allocator(py::module_& module) {
   });
   module.def("blocks", &blocks_on), module.def("chunks", &chunks_on), module.def("holders", &holders);
   module.def("peak", &peak_of), module.def("trace", &trace_of);
+  module.def("blocks_made", [] { return blocks_made; });
+  module.def("serial_of", [](const Tensor& tensor) {
+    Lock lock(state);
+    Block* block = block_under(tensor);
+    return block ? block->serial : 0;
+  });
   module.def("set_pool", [](int64_t id) { return std::exchange(active_pool, id); });
   module.def("set_step", [](int64_t step) { current_step = step; });
   module.def("set_workspaces", [](size_t blas, size_t light) { workspace_sizes[0] = blas, workspace_sizes[1] = light; });

@@ -94,6 +94,11 @@ def test_a_private_pool_shares_nothing():
     del held
 
 
+def test_a_long_sort_takes_more_than_its_results():
+    results = torch.rand(MIB, device="cuda").sort()
+    assert torch.cuda.max_memory_allocated() > 2 * sum(each.nbytes for each in results)
+
+
 def test_cublas_keeps_a_workspace_for_each_stream():
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:2"
     matrix, side = torch.ones(8, 8, device="cuda"), torch.cuda.Stream()

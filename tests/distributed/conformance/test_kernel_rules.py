@@ -158,6 +158,15 @@ def test_a_graphed_module_trains():
     assert_close(model.weight.grad, expected)
 
 
+def test_a_graph_may_index_by_what_an_earlier_one_makes():
+    def pick(values):
+        return values.gather(0, torch.arange(2, device="cuda").repeat(2))
+
+    values = ones(4, requires_grad=True)
+    torch.cuda.make_graphed_callables(pick, (ones(4, requires_grad=True),))(values).sum().backward()
+    assert values.grad.tolist() == [2, 2, 0, 0]
+
+
 def test_a_sparse_gradient_steps():
     table = nn.Embedding.from_pretrained(ones(3, 2), freeze=False, sparse=True)
     table(longs(2)).sum().backward()
