@@ -1,8 +1,8 @@
 """Emulated peak memory against what other projects have published from real GPUs.
 
     python suites/published_memory.py torchtitan CHECKOUT  # pytorch/torchtitan at 5940ddeb5, with torch 2.7
-    python suites/published_memory.py cs336 CHECKOUT       # Wedsonlin/assignment2-systems at 8630bcfe, torch 2.11
-    python suites/published_memory.py liger CHECKOUT       # linkedin/Liger-Kernel, with torch 2.7
+    python suites/published_memory.py cs336 CHECKOUT  # Wedsonlin/assignment2-systems at 8630bcfe, torch 2.11
+    python suites/published_memory.py liger CHECKOUT  # linkedin/Liger-Kernel, with torch 2.7
 
 Each project's own requirements must be installed. Exits 1 if a figure is off by more than 2%.
 """

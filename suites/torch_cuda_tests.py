@@ -51,7 +51,9 @@ def in_a_fork(test):
         if not (child := os.fork()):
             os.setsid()
             signal.alarm(SECONDS)
-            reporter = Reporter(lambda it: it.name == "StreamRace" and print("failed", it.what, file=said), "error")
+            reporter = Reporter(
+                lambda it: it.name == "StreamRace" and print("failed", it.what, file=said), "error"
+            )
             process.configure(2, reporter)
             torch.cuda.init()
             print(outcome(test), file=said)
@@ -77,7 +79,9 @@ def main(source, kind, part=""):
     sys.path[:0] = [str(Path(source, "test")), str(Path(source, "test/distributed"))]
     for module, names in CLASSES[kind].items():
         for name in names.split():
-            for test in unittest.defaultTestLoader.loadTestsFromTestCase(getattr(import_module(module), name)):
+            for test in unittest.defaultTestLoader.loadTestsFromTestCase(
+                getattr(import_module(module), name)
+            ):
                 if part in test.id():
                     counts[(found := in_a_fork(test)).split()[0]] += 1
                     print(test.id(), found, flush=True)

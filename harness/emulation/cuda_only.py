@@ -22,7 +22,7 @@ def _narrowing(op: str, gradient: Tensor, result: Tensor, dim: int, dtype: torch
 def _nansum(values: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Tensor:
     """CUDA's takes complex numbers too."""
     if values.dtype == torch.complex32:
-        return _nansum(values.cfloat(), dim, keepdim).to(dtype or values.dtype)
+        return _nansum(values.to(torch.complex64), dim, keepdim).to(dtype or values.dtype)
     return values.masked_fill(values.isnan(), 0).sum(dim, keepdim, dtype=dtype)
 
 

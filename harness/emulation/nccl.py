@@ -73,6 +73,7 @@ class Group:
         self._batch_waits, self._calls, self.splits = False, 0, 0
         waits = [os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT") for prefix in ("TORCH_", "")]
         self._holds_tensors = cuda.MODERN_NCCL or os.environ.get("TORCH_NCCL_AVOID_RECORD_STREAMS") == "1"
+        self._checks_for_nan = os.environ.get("TORCH_NCCL_NAN_CHECK") == "1" and not shapes.is_on
         self._blocks_host = "1" in waits
 
     def _communicator(self, device: int, peer: int | None = None) -> Communicator:
@@ -101,7 +102,9 @@ class Group:
         self._calls += 1
         timeout = cuda.timeout_of(self.options)
         self._log = self._log or flight_recorder.GroupLog(self, self._members, self._rank, timeout)
-        if shapes.is_on:
+        if self._checks_for_nan:
+            batch = [transfers.checking_for_nan(each) for each in batch]
+        elif shapes.is_on:
             batch = [each if each.start is transfers.to_self else transfers.on_shapes(each) for each in batch]
         ticket, op = communicator.enqueue(batch, self._log.record(batch, batched), waits), batch[0].op
         tensors = [tensor for each in batch for tensor in (*each.reads, *each.writes, *each.scratch)]

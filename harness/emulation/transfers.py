@@ -164,6 +164,18 @@ def with_own_messages_paired(batch: list[Transfer], rank: int) -> list[Transfer]
     return [each for each in batch if not any(each is mine for mine in own)] + copies
 
 
+def checking_for_nan(transfer: Transfer) -> Transfer:
+    """TORCH_NCCL_NAN_CHECK looks at what a rank gives, and not at what it is about to receive."""
+
+    def start(gloo: Any, reads: Tensors, writes: Tensors) -> Any:
+        given = reads or (writes if transfer.op in ("all_reduce", "reduce") else [])
+        if any(each.is_floating_point() and each.isnan().any() for each in given):
+            raise RuntimeError("TORCH_NCCL_NAN_CHECK found a NaN in its input")
+        return transfer.start(gloo, reads, writes)
+
+    return transfer._replace(start=start)
+
+
 def _meet(transfer_op: str, start: Any, gloo: Any, reads: Tensors, writes: Tensors) -> Any:
     token = [torch.zeros(1, dtype=torch.uint8)]
     if transfer_op in ("send", "recv"):

@@ -1,7 +1,10 @@
 """What popular stacks use beside torch's operators: Triton, DataParallel, the profiler and NVML."""
 
+from importlib import import_module
+
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
 
@@ -46,6 +49,18 @@ def test_data_parallel_gives_one_gpus_gradient():
     expected = torch.autograd.grad(model(samples.to("cuda:0")).square().sum(), model.weight)[0]
     nn.DataParallel(model, [0, 1])(samples).square().sum().backward()
     assert_close(model.weight.grad, expected)
+
+
+@pytest.mark.world_size(1, backend="emulated")
+def test_nccls_nan_check_fails_a_call_that_gives_one(monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_NAN_CHECK", "1")
+    group = dist.new_group()
+    dist.all_reduce(values := ones(2), group=group)
+    assert values.sum() == 2
+    dist.all_reduce(values * torch.nan, group=group)
+    with pytest.raises(dist.DistBackendError, match="found a NaN"):
+        torch.cuda.synchronize()
+    import_module("harness.emulation.runtime").native.forget_error()
 
 
 @pytest.mark.world_size(1, backend="emulated")
