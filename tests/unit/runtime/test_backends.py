@@ -64,7 +64,7 @@ def test_cuda_visible_devices_is_respected():
 
 def environment(backend, rank, size):
     with named(backend).reserve(size) as added:
-        found = _torchruns_variables(rank, size, 1234) | added[rank]
+        found = _torchruns_variables(rank, size, 1, 1234) | added[rank]
     return [found.get(name) for name in ("CUDA_VISIBLE_DEVICES", "LOCAL_RANK", "NODE_RANK", "NCCL_HOSTID")]
 
 

@@ -5,11 +5,10 @@ import pytest
 import harness
 from harness.cli.run import command
 from harness.plugin import settings
-from harness.runtime.options import FLAGGED, SWITCH, WORDS, Options
+from harness.runtime.options import FLAGGED, SWITCH, Options
 
 SAMPLES = {"backend": "gloo", "start_method": "spawn", "timeout": "7.5", "stream_races": "warn"}
-SAMPLES["gpu_model"] = "L4"
-SAMPLES["audit_skip"] = "same-rows"
+SAMPLES |= {"gpu_model": "L4", "file_races": "warn", "audit_skip": "same-rows"}
 
 
 def sample(option):
@@ -17,7 +16,7 @@ def sample(option):
     if option.kind is SWITCH:
         return not option.default, "true"
     text = SAMPLES.get(option.name, "7")
-    return (text,) if option.kind is WORDS else option.kind.parse(text), text
+    return (text,) if option.kind.adds_up else option.kind.parse(text), text
 
 
 @pytest.mark.parametrize("option", FLAGGED, ids=lambda option: option.name)
