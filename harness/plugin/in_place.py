@@ -129,7 +129,9 @@ class InPlace(Runner):
                 self._last.round.agent.fail(failure)
             return leavings
 
-        return self._close(item, tell, Options(size, self._options.timeout, self._options.backend))
+        return self._close(
+            item, tell, Options(world_size=size, timeout=self._options.timeout, backend=self._options.backend)
+        )
 
     def _close(self, item: pytest.Item, body: Callable[[], object], options: Options) -> RunOutcome:
         try:

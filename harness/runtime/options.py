@@ -177,7 +177,7 @@ def _declared() -> Iterator[Option]:
 OPTIONS = tuple(_declared())
 FLAGGED = OPTIONS[1:]  # a test or a command has its own way to give the world size
 _Fields: Any = dataclasses.make_dataclass(
-    "_Fields", [(option.name, Any, option.default) for option in OPTIONS], frozen=True
+    "_Fields", [(option.name, Any, option.default) for option in OPTIONS], frozen=True, kw_only=True
 )
 
 

@@ -156,7 +156,7 @@ def test_a_lost_node_ends_the_job(start, tmp_path, lost, kill, words):
 
 EACH_ON_ITS_OWN = """
 import threading
-from harness import clock
+from harness._util import clock
 if os.environ["RANK"] == "1":  # this node's clock is an hour behind
     clock.shift(-3600)
 pytestmark = pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
