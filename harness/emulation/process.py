@@ -70,6 +70,7 @@ def configure(count: int, listener: Listener, settings: Any = None, node_folder:
     devices.configure(count, settings.gpu_model, settings.gpu_memory, node_folder)
     shapes.configure(settings.shapes_only, _start_of_run(node_folder) if settings.shapes_only else 0)
     absent.configure(settings.only_ranks and settings.present)
+    triton_kernels.choose_the_interpreter()
     peaks.configure(settings.memory_snapshot)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 from typing import Any
 
@@ -100,8 +101,13 @@ def _watch(interpreter: Any) -> None:
     triton.leave_arguments_in_place(interpreter)
 
 
+def choose_the_interpreter(*_: Any) -> None:
+    """Triton reads it as each kernel is defined. A forked rank has other variables than its server had."""
+    if "triton.runtime.jit" in sys.modules:
+        os.environ["TRITON_INTERPRET"] = "1"
+
+
 def install() -> None:
-    # Triton reads it as each kernel is defined, its own among them.
-    after_import("triton.runtime.jit", lambda jit: os.environ.update(TRITON_INTERPRET="1"))
+    after_import("triton.runtime.jit", choose_the_interpreter)
     after_import("triton.runtime.interpreter", _watch)
     after_import("triton.runtime.autotuner", triton.skip_tuning)
