@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import threading
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -101,13 +102,25 @@ def _watch(interpreter: Any) -> None:
     triton.leave_arguments_in_place(interpreter)
 
 
-def choose_the_interpreter(*_: Any) -> None:
+def choose_the_interpreter() -> None:
     """Triton reads it as each kernel is defined. A forked rank has other variables than its server had."""
     if "triton.runtime.jit" in sys.modules:
         os.environ["TRITON_INTERPRET"] = "1"
 
 
+def _interpret_earlier_ones(jit: Any) -> None:
+    """Those that were defined before the variable was set, as Triton's own library may be."""
+
+    @functools.cache
+    def twin(function: Any) -> Any:
+        return import_module("triton.runtime.interpreter").InterpretedFunction(function)
+
+    jit.JITFunction.__call__ = lambda self, *args, **kwargs: twin(self.fn)(*args, **kwargs)
+    jit.JITFunction.run = lambda self, *args, **kwargs: twin(self.fn).run(*args, **kwargs)
+    choose_the_interpreter()
+
+
 def install() -> None:
-    after_import("triton.runtime.jit", choose_the_interpreter)
+    after_import("triton.runtime.jit", _interpret_earlier_ones)
     after_import("triton.runtime.interpreter", _watch)
     after_import("triton.runtime.autotuner", triton.skip_tuning)

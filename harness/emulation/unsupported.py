@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from harness._torch.patches.cuda import provide
+import torch
+
+from harness._torch.patches.cuda import FLEX_ATTENTIONS_TORCH, provide
 from harness.emulation import runtime
 
 GPU_REFUSES = "A real GPU would refuse it too."
@@ -28,5 +30,16 @@ def _run_eagerly(wrapper: object, graph: Any, *args: Any, **kwargs: Any) -> Any:
     return graph.forward
 
 
+class _WithoutUploads:
+    """torch, for code that stands in for one compiled kernel. That would not make the host wait."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def tensor(self, value: Any, **options: Any) -> torch.Tensor:
+        return torch.full((), value, **options) if isinstance(value, float) else torch.tensor(value, **options)
+
+
 def install() -> None:
+    FLEX_ATTENTIONS_TORCH.replace(_WithoutUploads())
     provide(inductor=_run_eagerly)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
 import harness
@@ -22,7 +23,8 @@ def double_in_triton(waits):
     @triton.jit
     def double(source, target, size, BLOCK: tl.constexpr):
         places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        tl.store(target + places, 2 * tl.load(source + places, places < size), places < size)
+        two = tl.max(tl.arange(0, 2)) + 1  # a function of Triton's own library
+        tl.store(target + places, two * tl.load(source + places, places < size), places < size)
 
     source, target, side = ones(6, dtype=torch.bfloat16), ones(6), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
@@ -40,6 +42,17 @@ def test_a_triton_kernel_computes_and_its_accesses_are_seen(ranks):
     with pytest.raises(harness.StreamRace, match="Triton kernel double") as caught:
         ranks.run(double_in_triton, False, backend="emulated", world_size=1)
     assert_names_its_lines(caught.value, double_in_triton)
+
+
+@pytest.mark.world_size(1, backend="emulated")
+def test_flex_attention_can_be_captured():
+    attend, heads = torch.compile(flex_attention), torch.randn(3, 1, 1, 128, 16, device="cuda")
+    attend(*heads)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = attend(*heads)
+    heads.normal_()
+    graph.replay()
+    assert_close(result, nn.functional.scaled_dot_product_attention(*heads))
 
 
 @pytest.mark.filterwarnings("ignore:Wrong GPU")

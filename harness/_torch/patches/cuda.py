@@ -127,6 +127,9 @@ RECURRENT = [
     Patch(f"torch.nn:{name}.forward", "cuDNN would run it, and has a rule of its own.")
     for name in ("RNN", "LSTM", "GRU")
 ]
+FLEX_ATTENTIONS_TORCH = Patch(
+    "torch._higher_order_ops.flex_attention:torch", "Uncompiled, it uploads a constant, and so waits."
+)
 SAVE, LOAD = (Patch(f"torch:{name}", "On shapes alone there is no data.") for name in ("save", "load"))
 
 
