@@ -27,9 +27,10 @@ def _nansum(values: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: An
 
 
 def _to_dtype(product: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+    def kernel(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Tensor:
         *tensors, dtype = args
-        return product(*(tensor.float() for tensor in tensors), **kwargs).to(dtype)
+        result = product(*(tensor.float() for tensor in tensors), **kwargs).to(dtype)
+        return result if out is None else out.resize_(result.shape).copy_(result)
 
     return kernel
 
@@ -178,10 +179,11 @@ STAND_INS: dict[str, Any] = {
 ON_HOST: dict[str, Any] = {
     "aten::_fused_rms_norm": partial(dispatcher.call_decomposed, "aten::_fused_rms_norm"),
     "aten::_fused_rms_norm_backward": partial(dispatcher.call_decomposed, "aten::_fused_rms_norm_backward"),
-    "aten::mm.dtype": _to_dtype(torch.mm),
-    "aten::bmm.dtype": _to_dtype(torch.bmm),
-    "aten::addmm.dtype": _to_dtype(torch.addmm),
-    "aten::baddbmm.dtype": _to_dtype(torch.baddbmm),
+    **{
+        f"aten::{product}.{overload}": _to_dtype(getattr(torch, product))
+        for product in ("mm", "bmm", "addmm", "baddbmm")
+        for overload in ("dtype", "dtype_out")
+    },
     "aten::batch_norm_stats": _statistics,
     "aten::batch_norm_elemt": _normalise,
     "aten::batch_norm_backward_reduce": _gradient_sums,

@@ -15,7 +15,7 @@ from harness._torch.dispatcher import tree_leaves, tree_map
 from harness.emulation import graphs
 from harness.emulation.imports import after_import
 from harness.emulation.runtime import native
-from harness.emulation.unsupported import say_once
+from harness.emulation.unsupported import refuse, say_once
 from harness.emulation.workers import run_now
 
 Sides = tuple[list[Tensor], list[Tensor]]  # read and written
@@ -102,6 +102,27 @@ def _watch(interpreter: Any) -> None:
     triton.leave_arguments_in_place(interpreter)
 
 
+def _from_libdevice(name: str) -> Any:
+    """The interpreter has none of CUDA's mathematical functions, so torch's stand in."""
+
+    def compute(first: Any, *others: Any) -> Any:
+        if not hasattr(torch, name):
+            refuse(f"libdevice's {name}")
+        operands = [each.handle.data if hasattr(each, "handle") else each for each in (first, *others)]
+        data = getattr(torch, name)(*(torch.tensor(each, device="cpu") for each in operands)).numpy()
+        if (data.dtype, data.shape) != (first.handle.data.dtype, first.handle.data.shape):
+            refuse(f"libdevice's {name}, with these operands,")
+        return type(first)(type(first.handle)(data, first.handle.dtype), first.type)
+
+    return compute
+
+
+def _fill_libdevice(module: Any) -> None:
+    for name, value in list(vars(module).items()):
+        if getattr(value, "__module__", None) == module.__name__:
+            setattr(module, name, _from_libdevice(name))
+
+
 def choose_the_interpreter() -> None:
     """Triton reads it as each kernel is defined. A forked rank has other variables than its server had."""
     if "triton.runtime.jit" in sys.modules:
@@ -122,5 +143,6 @@ def _interpret_earlier_ones(jit: Any) -> None:
 
 def install() -> None:
     after_import("triton.runtime.jit", _interpret_earlier_ones)
+    after_import("triton.language.extra.libdevice", _fill_libdevice)
     after_import("triton.runtime.interpreter", _watch)
     after_import("triton.runtime.autotuner", triton.skip_tuning)

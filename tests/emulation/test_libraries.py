@@ -16,14 +16,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:A note")
 
 
 def double_in_triton(waits):
-    global tl  # where the interpreter looks for it
+    global tl, libdevice  # where the interpreter looks for them
     import triton
     import triton.language as tl
+    from triton.language.extra import libdevice
 
     @triton.jit
     def double(source, target, size, BLOCK: tl.constexpr):
         places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        two = tl.max(tl.arange(0, 2)) + 1  # a function of Triton's own library
+        two = tl.max(libdevice.exp2(tl.arange(0, 2).to(tl.float32)))  # from Triton's and CUDA's libraries
         tl.store(target + places, two * tl.load(source + places, places < size), places < size)
 
     source, target, side = ones(6, dtype=torch.bfloat16), ones(6), torch.cuda.Stream()
