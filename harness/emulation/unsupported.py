@@ -37,7 +37,9 @@ class _WithoutUploads:
         return getattr(torch, name)
 
     def tensor(self, value: Any, **options: Any) -> torch.Tensor:
-        return torch.full((), value, **options) if isinstance(value, float) else torch.tensor(value, **options)
+        return (
+            torch.full((), value, **options) if isinstance(value, float) else torch.tensor(value, **options)
+        )
 
 
 def install() -> None:

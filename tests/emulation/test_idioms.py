@@ -324,8 +324,9 @@ def two_streams_fill_slots_of_a_cache(fixed):
 @idiom
 def a_graphs_input_is_copied_aside(fixed):
     given, graph = rand(), cuda.CUDAGraph()
+    dist.all_reduce(given)
     with cuda.graph(graph):
-        given.sum()
+        dist.all_reduce(given.sum())
     with cuda.stream(side := follower()):
         given.copy_(pinned(), non_blocking=True)
     if fixed:

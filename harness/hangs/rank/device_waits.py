@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 
 from harness._torch import sync_hooks
-from harness._torch.patches.distributed import CAPTURE_BEGIN, CAPTURE_END
 
 
 class DeviceWait(NamedTuple):
@@ -52,17 +51,4 @@ def _count_captures(change: int) -> None:
 @functools.cache
 def install() -> None:
     sync_hooks.on_wait(_note)
-    begin, end = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.capture_end
-
-    def capture_begin(*args: Any, **kwargs: Any) -> None:
-        _count_captures(1)
-        begin(*args, **kwargs)
-
-    def capture_end(*args: Any, **kwargs: Any) -> None:
-        try:
-            end(*args, **kwargs)
-        finally:
-            _count_captures(-1)
-
-    CAPTURE_BEGIN.replace(capture_begin)
-    CAPTURE_END.replace(capture_end)
+    sync_hooks.on_capture(_count_captures)
