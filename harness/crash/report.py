@@ -14,6 +14,7 @@ from harness.files.report import VERBS, lines_of, shown
 
 _MOST_LINES = 3
 _RENAME = "Write to another name and rename it when it is complete, and resume only from such a name."
+_TOGETHER = "Write all the files of a checkpoint into a new folder, and then rename that folder."
 _WAIT = "Wait for every rank's files, with dist.barrier(), before the checkpoint is marked or renamed."
 _JOIN = "Wait for the asynchronous save to finish before the checkpoint is marked, renamed or replaced."
 _KEEP = "Remove or replace the old checkpoint only once the new one is complete, and is the one to be picked."
@@ -128,7 +129,7 @@ def _fix(states: States, failure: Failure) -> str:
         ]
         if behind and mark.event.kind != "mkdir" and not _is_begun_alike(mark, behind):
             return _JOIN if any(each.actor.background for each in behind) else _WAIT
-    return _RENAME
+    return _TOGETHER if any(each.event.kind == "rename" for each in last) else _RENAME
 
 
 def _is_begun_alike(change: Change, others: list[Change]) -> bool:

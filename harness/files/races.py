@@ -50,6 +50,7 @@ class _Entry:
     contents: Clock = field(default_factory=dict)
     openers: Latest = field(default_factory=dict)
     writes: Latest = field(default_factory=dict)
+    appends: Latest = field(default_factory=dict)  # ranks may share these
     reads: Latest = field(default_factory=dict)
     uses: Latest = field(default_factory=dict)  # of it, or of anything inside it
 
@@ -84,6 +85,8 @@ class Races:
                 self._make(access)
             case "write":
                 self._write(access, self._entries(event.path)[-1])
+            case "write in place":
+                self._append(access, self._entries(event.path)[-1])
             case "remove":
                 self._remove(access, self._use(access, event.path)[-1])
             case "rename" if event.other and event.other != event.path:
@@ -188,12 +191,19 @@ class Races:
             self._write(access, entry)
 
     def _write(self, access: Access, entry: _Entry) -> None:
-        if opener := entry.openers.get(access.actor) or entry.openers.get(Actor(access.actor.pid, False)):
-            access = Access(access.actor, access.event._replace(stack=opener.event.stack))
+        access = _at_its_open(access, entry)
         entry.contents = self._stamp(access)
-        self._require(Kind.TWO_WRITERS, access, *entry.writes.values())
+        self._require(Kind.TWO_WRITERS, access, *entry.writes.values(), *entry.appends.values())
         self._require(Kind.READ_AND_WRITE, access, *entry.reads.values())
         entry.writes[access.actor] = access
+        for each in self._entries(access.event.path):
+            each.uses[access.actor] = access
+
+    def _append(self, access: Access, entry: _Entry) -> None:
+        access = _at_its_open(access, entry)
+        self._stamp(access)
+        self._require(Kind.TWO_WRITERS, access, *entry.writes.values())
+        entry.appends[access.actor] = access
         for each in self._entries(access.event.path):
             each.uses[access.actor] = access
 
@@ -214,6 +224,12 @@ class Races:
         folder.children[event.path.rpartition("/")[2]] = entry
 
 
+def _at_its_open(access: Access, entry: _Entry) -> Access:
+    """A write has no stack of its own."""
+    opener = entry.openers.get(access.actor) or entry.openers.get(Actor(access.actor.pid, False))
+    return Access(access.actor, access.event._replace(stack=opener.event.stack)) if opener else access
+
+
 def _is_harmless(race: Race) -> bool:
     earlier, later = race.earlier, race.later
     match race.kind:
@@ -223,7 +239,7 @@ def _is_harmless(race: Race) -> bool:
             return habits.catches(later.stack) or habits.polls(later.stack) or _makes_parents(later)
         case Kind.REMOVED:
             user = earlier if later.event.kind in ("remove", "rename") else later
-            return user.event.kind != "write" and habits.forgives(user.stack)
+            return not user.event.kind.startswith("write") and habits.forgives(user.stack)
         case Kind.CHECK_THEN_MKDIR if later.event.kind == "check":
             return not habits.guards(later.stack, earlier.stack) or habits.forgives(earlier.stack)
         case Kind.CHECK_THEN_MKDIR:

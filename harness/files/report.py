@@ -80,5 +80,9 @@ def words(race: Race, ranks: tuple[Rank, Rank]) -> tuple[str, str]:
     if race.kind is Kind.MADE and race.earlier.event.kind == "mkdir":
         fix = "Have every rank make the folder, with exist_ok=True, or put dist.barrier() between the two."
     path = min(race.earlier.event.path, race.later.event.path, key=len)
+    renames = [side.event for side in (race.earlier, race.later) if side.event.kind == "rename"]
+    if race.kind is Kind.REMOVED and renames:
+        what, path = what.replace("removes", "renames"), renames[-1].other
+        fix += " If each rank writes it, give each a temporary name of its own."
     sides = [*_side(race.earlier, ranks[0]), *_side(race.later, ranks[1])]
     return what.format(shown(path)), "\n".join([*sides, "", fix])

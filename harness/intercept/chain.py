@@ -85,7 +85,9 @@ class Interceptor:
     """Override any of the hooks. Each runs before the real thing, and may return what to run after."""
 
     order = Order.OBSERVE
-    ops: Collection[str] | None = None  # if it needs only these c10d ops, only they and waits are tapped
+    ops: Collection[str] | None = (
+        None  # if given, only these c10d ops are tapped for it, and waits if it asks
+    )
 
     def call(self, use: Use, arguments: dict[str, Any]) -> After:
         """It may change the op's `arguments`."""

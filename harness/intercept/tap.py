@@ -31,7 +31,8 @@ def add(interceptor: Interceptor) -> None:
         install()
     for name in interceptor.ops or ():
         _tap_op(name)
-    _tap_waits()
+    if type(interceptor).wait is not Interceptor.wait:
+        _tap_waits()
     chain.add(interceptor)
 
 

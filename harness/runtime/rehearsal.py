@@ -93,7 +93,9 @@ class Rehearsal:
             return job.fault_name
         if self._was_restarted(job):
             return "it failed, and its launcher started it again"
-        return "it ended early" if job.outcome.failures or job.outcome.broken else "no fault found"
+        if job.outcome.failures or job.outcome.broken:
+            return "it ended early"
+        return "no fault found without a kill" if self.kills else "no fault found"
 
     def gaps(self) -> list[str]:
         """What could not be checked."""

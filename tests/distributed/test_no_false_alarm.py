@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from harness.hangs import watcher
+from harness._util import timing
 from tests.support.programs import cold_mesh, ones, total
 
 PAUSE = 1.2
@@ -47,7 +47,7 @@ def later(call):
 
 @healthy
 def a_slow_rank(rank):
-    time.sleep((watcher._STEADY_IF_SOME_RANK_RUNS + 1) * rank)  # one that runs gets more patience
+    time.sleep((timing.STEADY_IF_SOME_RANK_RUNS + 1) * rank)  # one that runs gets more patience
     total()
 
 

@@ -39,6 +39,23 @@ def reads_too_soon():
         torch.load("cache.pt")  # <-
 
 
+def appends_while_another_truncates():
+    if in_turn():
+        Path("table.csv").write_text("step,loss\n")  # <-
+    else:
+        with Path("table.csv").open("a") as table:  # <-
+            print("1,0.5", file=table)
+
+
+def clears_the_folder_of_a_log():
+    if not in_turn():
+        shutil.rmtree("logs")  # <-
+    else:
+        Path("logs").mkdir(exist_ok=True)
+        with Path("logs/events").open("a") as log:  # <-
+            print("begun", file=log)
+
+
 def reads_before_safetensors_has_made_it():
     if in_turn():
         safetensors.torch.save_file(DATA, "model.safetensors")  # <-
@@ -102,6 +119,8 @@ def broadcasts_the_wrong_way():
 
 
 RACY = [
+    appends_while_another_truncates,
+    clears_the_folder_of_a_log,
     reads_too_soon,
     reads_before_safetensors_has_made_it,
     saves_into_anothers_folder,

@@ -10,6 +10,7 @@ enum { ABSENT, A_FILE, A_FOLDER };
 static struct {
   unsigned char way;
   bool locked, syncs;
+  bool once;  // of a log, only the first write is noted
   long size;  // as last logged
 } opened[MOST_DESCRIPTORS];
 
@@ -75,7 +76,8 @@ static void note_opening(int descriptor, Path* path, int flags, const struct sta
       : way == UPDATES ? "update"
                        : "reopen",
       (flags & O_EXCL) || !(flags & O_CREAT), path->name, "");
-  if (is_small(descriptor) && (way == REPLACES || path->kept)) {
+  if (is_small(descriptor) && (way != UPDATES || path->kept)) {
+    opened[descriptor].once = way == APPENDS && !path->kept;
     opened[descriptor].way = (unsigned char)way;
     opened[descriptor].size = before && !loses ? before->st_size : 0;
     opened[descriptor].syncs = flags & O_DSYNC;
@@ -135,6 +137,7 @@ static void note_size(int descriptor, bool has_written) {
   opened[descriptor].size = now.st_size;
   note_on(descriptor, opened[descriptor].way == REPLACES ? "write" : "write in place", now.st_size);
   if (opened[descriptor].syncs) note_on(descriptor, "sync", 0);
+  if (opened[descriptor].once) opened[descriptor].way = UNWATCHED;
 }
 
 static long written(Real real, long* a) {
