@@ -18,6 +18,7 @@ from harness.emulation.unsupported import GPU_REFUSES, refusing, say_once
 
 NCCL_VERSION, CUDA_VERSION = (2, 26, 2), "12.8"
 _CUDA = 1  # as a number of c10::DeviceType
+_ERRORS = {2: "out of memory", 712: "memory is already mapped", 713: "host memory is not registered"}
 _sync_debug_mode = 0
 
 
@@ -54,7 +55,7 @@ def synchronized() -> None:
 
 def _check_error(code: int) -> None:
     if code:
-        raise RuntimeError(f"CUDA error {code}")
+        raise torch.cuda.CudaError(code)
 
 
 def _provide_functions() -> None:
@@ -64,7 +65,8 @@ def _provide_functions() -> None:
         cudaHostRegister=pinned.register,
         cudaHostUnregister=pinned.unregister,
         cudaMemGetInfo=devices.memory_info,
-        cudaError=SimpleNamespace(success=0),
+        cudaError=type("cudaError", (int,), {"success": 0}),
+        cudaGetErrorString=lambda code: _ERRORS.get(code, "unknown error"),
     )
     marks = "rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"
     patches.provide(

@@ -31,6 +31,7 @@ _POOLS = "all", "small_pool", "large_pool"
 _FIELDS = "current", "peak", "allocated", "freed"
 _NO_LIMIT, _POWERS, _MOST_HOLDERS = 2**63 - 1, 16, 5
 _WITHOUT_EFFECT = ("pinned_", "release_lock_on_", "graph_capture_record_stream_reuse", "throw_on_")
+_SWITCHES = "expandable_segments", "release_lock_on_cudamalloc", "pinned_use_cuda_host_register"
 _raw: dict[int, torch.Tensor] = {}
 _times_emptied: Counter[int] = Counter()
 _max_split = _NO_LIMIT
@@ -124,8 +125,11 @@ def configure(text: str) -> None:
     given.pop("backend", None)
     if unknown := [name for name in given if not name.startswith(_WITHOUT_EFFECT)]:
         raise RuntimeError(f"Unrecognized CachingAllocator option: {unknown[0]}")
-    if expandable not in ("True", "False"):
-        raise RuntimeError("Expected a single True/False argument for expandable_segments")
+    for name, value in (given | {"expandable_segments": expandable}).items():
+        if name in _SWITCHES and value not in ("True", "False"):
+            raise RuntimeError(f"Expected a single True/False argument for {name}")
+    if given.get("pinned_num_register_threads", "1") not in {str(2**power) for power in range(8)}:
+        raise RuntimeError("pinned_num_register_threads has to be a power of 2, and at most 128")
     if (split and int(split) * MIB < large) or (threshold and not 0 < float(threshold) < 1):
         raise RuntimeError(
             "CachingAllocator option max_split_size_mb or garbage_collection_threshold is out of range"

@@ -21,6 +21,9 @@ class Stream(torch.Stream):
     def __init__(self, device: Any = None, priority: int = 0, **known: Any) -> None:
         self.priority = min(max(priority, -3), 0)
 
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
+
     @property
     def cuda_stream(self) -> int:
         return self.stream_id
@@ -50,6 +53,9 @@ class Event(torch.Event):
     def __init__(self, enable_timing: bool = False, *args: Any, **kwargs: Any) -> None:
         # torch times only events of exactly its own class.
         self._timer = torch.Event("cuda", enable_timing=True) if enable_timing else None
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Event {f'{id(self):#x}' if self.device else 'uninitialized'}>"
 
     def record(self, stream: Any = None) -> None:
         super().record(stream := stream or torch.cuda.current_stream())
