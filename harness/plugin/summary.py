@@ -8,6 +8,7 @@ import pytest
 
 from harness._util.errors import BackendUnavailable
 from harness._util.wording import counted
+from harness.files import shim
 from harness.plugin import marks, settings
 from harness.plugin.item_caller import AUDITED, FELL_BACK, TOO_FEW_GPUS
 from harness.runtime.backends import choice
@@ -76,6 +77,8 @@ class Summary:
             if fell_back or skipped:
                 line += f"; for want of GPUs, {fell_back} fell back and {skipped} were skipped"
             terminalreporter.write_line(line)
+            if problem := shim.problem():
+                terminalreporter.write_line(f"Races on files were not looked for, as {problem}.")
         if count := len(self._deselected):
             terminalreporter.write_line(f"mesh-harness: {counted(count, 'multi-rank test')} deselected")
         if self._never_used_nccl():
