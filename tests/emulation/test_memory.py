@@ -179,3 +179,8 @@ def test_steady_memory(ranks, arguments, leaks):
         ranks.run(keep, *arguments, audit=True, **ALONE)
     if leaks:
         assert_names_its_lines(caught.value, keep)
+
+
+def test_a_leak_shows_at_a_toy_size(ranks):
+    with pytest.raises(harness.TrainingFault, match="grows by 512 bytes a step"):
+        ranks.run(keep, lambda loss: loss.detach().repeat(32), audit=True, **ALONE)

@@ -203,7 +203,8 @@ def test_the_audit_finds(program):
 
 
 def test_every_rule_has_a_planted_fault():
-    assert {rule for rule, _ in FAULTS.values()} == RULES.keys()
+    """That of steady-memory needs emulated GPUs, and is in their tests."""
+    assert {rule for rule, _ in FAULTS.values()} == RULES.keys() - {"steady-memory"}
 
 
 def test_the_report():
