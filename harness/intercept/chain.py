@@ -65,6 +65,7 @@ class Creation(NamedTuple):
     site: Site
     timeout: float | None
     world: tuple[int, int]
+    spins: bool = False  # NCCL makes its communicator now, and keeps a core busy while it waits
 
 
 class Order(IntEnum):

@@ -156,7 +156,8 @@ def _tapped_batch(real: Any, starts: bool) -> Any:
 
 def _split_of(parent: groups.Group, timeout: timedelta | None) -> Creation:
     key, site = groups.key_for_new(f"split of {parent.key}", is_world=False), site_of(sys._getframe())
-    return Creation(key, parent.members, f"a split of {parent.label}", site, _seconds(timeout), parent.world)
+    label, spins = f"a split of {parent.label}", parent.transport().queues
+    return Creation(key, parent.members, label, site, _seconds(timeout), parent.world, spins)
 
 
 def _tapped_split(real: Any) -> Any:
@@ -194,6 +195,7 @@ def _tapped_creation(real: Any) -> Any:
             site=site_of(sys._getframe()),
             timeout=_seconds(given.get("timeout")),
             world=(given["group_rank"], given["group_size"]) if is_world else groups.this_world(),
+            spins="nccl" in str(given["backend"]) and given.get("device_id") is not None,
         )
         return chain.around("create", (creation,), lambda: real(*args, **kwargs))
 

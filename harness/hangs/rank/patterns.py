@@ -44,7 +44,7 @@ def of_creation(made: Creation) -> Pattern:
     call = Call(
         made.world[0], 0, f"make {made.key}", 0, made.members, MAKE_GROUP, made.label, terms, made.site
     )
-    return call, claims_of(call)
+    return call._replace(queued=made.spins), claims_of(call)
 
 
 def of_first_use(use: Use, members: tuple[int, ...]) -> Pattern:

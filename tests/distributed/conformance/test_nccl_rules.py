@@ -185,6 +185,23 @@ def test_a_pairs_lone_sends_and_receives_run_in_order(ranks):
         ranks.run(both_send_first, timeout=60)
 
 
+def test_under_a_device_id_a_new_group_needs_even_those_left_out(ranks):
+    def program():
+        dist.new_group([0, 1], use_local_synchronization=True)
+        total()
+
+    with pytest.raises(harness.Deadlock, match="a split of world"):
+        ranks.run(program, world_size=3, device_id=True, timeout=60)
+
+
+@on_two
+def test_a_destroyed_group_is_refused():
+    total(group := dist.new_group())
+    dist.destroy_process_group(group)
+    with pytest.raises(dist.DistBackendError, match="aborted"):
+        group.allreduce([ones()])
+
+
 @one_gpu
 @pytest.mark.world_size(1)
 @pytest.mark.skipif(torch.__version__ < "2.8", reason="every call has a Work before torch 2.8")
