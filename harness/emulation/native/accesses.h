@@ -68,7 +68,8 @@ inline void touch(Accesses& history, const Access& now, Findings& findings) {
   size_t cost = 0;
   auto is_superseded = [&](const Access& past) {
     cost += past.cost();
-    if (!past.region.is_near(now.region)) return is_known_to_host(past) && !is_unfinished(past.queue, past.tick);
+    if (!past.region.is_near(now.region))
+      return is_known_to_host(past) && !is_unfinished(past.queue, past.tick);
     bool conflicts = now.writes || past.writes, ordered = clock[past.queue] >= past.tick;
     if (conflicts && !ordered && races_wanted && !now.site.by_observer && past.region.overlaps(now.region))
       findings.races.emplace_back(past, now);

@@ -115,8 +115,9 @@ struct Allocator {
     finish_awaited(false);
     int64_t size = settings.rounded(bytes), base = int64_t(pools.size() + 1) << 48;
     bool small = size <= kSmall, expandable = settings.expandable;
-    Pool& pool = pools.try_emplace({queue, small, expandable, pool_id}, queue, small, expandable, pool_id, base)
-                     .first->second;
+    Pool& pool =
+        pools.try_emplace({queue, small, expandable, pool_id}, queue, small, expandable, pool_id, base)
+            .first->second;
     Chunk* chunk = best_fit(pool, size);
     if (!chunk && limit != INT64_MAX && settings.collect_above) release_cache(settings.collect_above * limit);
     if (!chunk) chunk = grow(pool, size);

@@ -15,7 +15,7 @@ inline void call_cpu_kernel(const c10::OperatorHandle& op, Stack& stack) {
 // Computes in a wider dtype and rounds once, as tensor cores do.
 inline void call_widened(const c10::OperatorHandle& op, const Traits& traits, Stack& stack, size_t first,
                          at::ScalarType narrow) {
-  at::ScalarType wide = narrow == at::kBool            ? at::kByte
+  at::ScalarType wide = narrow == at::kBool           ? at::kByte
                         : c10::isComplexType(narrow)  ? at::kComplexFloat
                         : c10::isFloatingType(narrow) ? at::kFloat
                                                       : at::kDouble;
@@ -23,7 +23,8 @@ inline void call_widened(const c10::OperatorHandle& op, const Traits& traits, St
   for (size_t index = first; index < stack.size(); ++index)
     change_tensors(stack[index], [&](const Tensor& tensor) {
       if (tensor.scalar_type() != narrow) return tensor;
-      return traits.written[index - first] ? written.emplace_back(tensor, tensor.to(wide)).second : tensor.to(wide);
+      return traits.written[index - first] ? written.emplace_back(tensor, tensor.to(wide)).second
+                                           : tensor.to(wide);
     });
   call_cpu_kernel(op, stack);
   for (size_t index = first; index < stack.size(); ++index)
@@ -38,7 +39,8 @@ inline void call_widened(const c10::OperatorHandle& op, const Traits& traits, St
 
 inline void call_for_cuda(const c10::OperatorHandle& op, const Traits& traits, Stack& stack, size_t first) {
   if (!traits.stand_in.empty())
-    return call_cpu_kernel(c10::Dispatcher::singleton().findSchemaOrThrow(traits.stand_in.c_str(), ""), stack);
+    return call_cpu_kernel(c10::Dispatcher::singleton().findSchemaOrThrow(traits.stand_in.c_str(), ""),
+                           stack);
   if (!traits.widened || !stack[first].isTensor() || !has_dtype(traits.widened, stack[first].toTensor()))
     return call_cpu_kernel(op, stack);
   at::ScalarType narrow = stack[first].toTensor().scalar_type();
@@ -76,7 +78,8 @@ inline void call_on_shapes(const c10::OperatorHandle& op, const Traits& traits, 
   python("invent")(traits.invent, to_python(arguments), to_python(returned), results.has_value());
 }
 
-inline void compute(const c10::OperatorHandle& op, const Traits& traits, Stack& stack, size_t first, uint64_t seed) {
+inline void compute(const c10::OperatorHandle& op, const Traits& traits, Stack& stack, size_t first,
+                    uint64_t seed) {
   OnHost on_host;
   ForDevice for_device;
   if (traits.generator >= 0) stack[first + traits.generator] = at::detail::createCPUGenerator(seed);

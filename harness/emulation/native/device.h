@@ -100,7 +100,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   double elapsedTime(void* start, void* end, DeviceIndex) const override {
     for (const Event& event : {read(start), read(end)}) {
       Lock lock(state);
-      TORCH_CHECK(must_be_done(event.clock, event.launches), "Both events must be completed before calculating ",
+      TORCH_CHECK(must_be_done(event.clock, event.launches),
+                  "Both events must be completed before calculating ",
                   "elapsed time. A real GPU would refuse it too, unless it happened to be done.");
     }
     return Seconds(read(end).time - read(start).time).count() * 1000;

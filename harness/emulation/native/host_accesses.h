@@ -21,7 +21,9 @@ struct Upload {
 inline auto& uploads = *new std::deque<Upload>;
 constexpr size_t kMostUploads = 8;  // each is read again at every copy and wait
 
-inline size_t digest_of(const Tensor& dense) { return std::hash<std::string_view>()({address_of(dense), dense.nbytes()}); }
+inline size_t digest_of(const Tensor& dense) {
+  return std::hash<std::string_view>()({address_of(dense), dense.nbytes()});
+}
 
 // Reports the sources that have changed, and forgets those that the host or `overwritten` may now change.
 inline void check_uploads(const Tensor* overwritten = nullptr, bool by_host = false) {
@@ -68,8 +70,9 @@ inline std::unique_ptr<at::ObserverContext> before_operator(const at::RecordFunc
   each_tensor(call.inputs(), [&](const Tensor& tensor) { on_device |= tensor.is_cuda(); });
   const Traits& traits = known->second;
   for (size_t index = 0; !on_device && index < call.inputs().size(); ++index)
-    each_tensor(call.inputs()[index],
-                [&](const Tensor& tensor) { touch_from_host(tensor, traits.written[index], traits.name.c_str()); });
+    each_tensor(call.inputs()[index], [&](const Tensor& tensor) {
+      touch_from_host(tensor, traits.written[index], traits.name.c_str());
+    });
   return nullptr;
 }
 
@@ -79,9 +82,8 @@ inline void watch_host_until(Access copy, const Tensor& host, bool is_source) {
   if (!races_wanted || !block || copy.site.by_observer) return;
   copies_in_flight.raise(copy.queue, copy.tick);
   copy.writes = false;
-  bool is_settled = std::ranges::none_of(block->history, [](const Access& past) {
-    return past.writes && is_unfinished(past.queue, past.tick);
-  });
+  bool is_settled = std::ranges::none_of(
+      block->history, [](const Access& past) { return past.writes && is_unfinished(past.queue, past.tick); });
   if (is_source && block->exposed && is_settled && uploads.size() < kMostUploads && !shapes_only)
     uploads.push_back({host, copy, digest_of(host)});
   if (std::exchange(watching_host, true)) return;

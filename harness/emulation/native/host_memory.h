@@ -13,8 +13,8 @@ constexpr size_t kLarge = 256 << 10, kHuge = 64 << 20;
 
 inline auto& host_state = *new std::mutex;
 inline auto& mapped = *new std::map<void*, std::pair<size_t, bool>>;  // its size, and whether it is a GPU's
-inline int64_t host_bytes = 0, host_peak = 0;                        // of the others
-inline auto& made_up = *new ska::flat_hash_set<const void*>;  // by the start of their storage
+inline int64_t host_bytes = 0, host_peak = 0;                         // of the others
+inline auto& made_up = *new ska::flat_hash_set<const void*>;          // by the start of their storage
 // While a kernel runs: raises the OOM that a GPU would, before the result is computed.
 inline thread_local const std::function<void(size_t)>* before_huge_allocation = nullptr;
 
@@ -51,9 +51,10 @@ struct HostMemory final : HostBacked {
   c10::DeleterFnPtr raw_deleter() const override { return &free_host; }
 
   static void* map(size_t bytes) {
-    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    TORCH_CHECK(data != MAP_FAILED, "DefaultCPUAllocator: can't allocate memory: you tried to allocate ", bytes,
-                " bytes.");
+    void* data =
+        mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    TORCH_CHECK(data != MAP_FAILED, "DefaultCPUAllocator: can't allocate memory: you tried to allocate ",
+                bytes, " bytes.");
 #ifdef MADV_NOHUGEPAGE
     madvise(data, bytes, shapes_only ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
 #endif

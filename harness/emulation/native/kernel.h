@@ -41,7 +41,8 @@ struct Launch {
     Stream stream = current_stream(device);
     if (other) make_wait(stream, clock_of(*other));
     if (syncs) block_host(clock_of(stream), Sync::kStream, site.by_observer);
-    std::optional<Region> part = traits.picks && has_its_indices() ? picked(traits, arguments()) : std::nullopt;
+    std::optional<Region> part =
+        traits.picks && has_its_indices() ? picked(traits, arguments()) : std::nullopt;
 
     Findings findings;
     Lock lock(state);
@@ -106,7 +107,8 @@ struct Launch {
     }
     if (device < 0) device = active_device;
     TORCH_CHECK(traits.copies || !stray, "Expected all tensors to be on the same device, but found at least ",
-                "two devices, ", Device(kCUDA, device), " and ", *stray, "! (in ", traits.name, ")", kGpuRefuses);
+                "two devices, ", Device(kCUDA, device), " and ", *stray, "! (in ", traits.name, ")",
+                kGpuRefuses);
     if (const Tensor* self = traits.refused ? &loan.items[0].own : nullptr; self && self->numel())
       TORCH_CHECK_NOT_IMPLEMENTED(!has_dtype(traits.refused, *self), '"', traits.name,
                                   "_cuda\" not implemented for '", self->scalar_type(), "'.", kGpuRefuses);
@@ -136,8 +138,10 @@ struct Launch {
     }
     // As copy_requires_temporaries has it: all but a plain copy of bytes goes through pageable memory.
     const Tensor& host = to.is_cuda() ? from : to;
-    bool alike = to.sizes() == from.sizes() && to.strides() == from.strides() && to.is_non_overlapping_and_dense();
-    bool direct = (alike && to.dtype() == from.dtype()) || (host.is_contiguous() && host.numel() == to.numel());
+    bool alike =
+        to.sizes() == from.sizes() && to.strides() == from.strides() && to.is_non_overlapping_and_dense();
+    bool direct =
+        (alike && to.dtype() == from.dtype()) || (host.is_contiguous() && host.numel() == to.numel());
     syncs = to.numel() && !stack.back().toBool();
     if (direct && host.has_storage() && is_pinned(address_of(host)))
       pinned = host, check_uploads(from.is_cuda() ? &to : nullptr);
@@ -193,7 +197,8 @@ struct Launch {
     if (!blanks) return !block_host(needs, Sync::kStream, /*by_observer=*/true);
 
     Rerun rerun{op, &traits, arguments().vec(), *blanks};
-    if (staged.defined() && !(shapes_only && is_large(staged))) rerun.arguments[1] = (OnHost(), staged.clone());
+    if (staged.defined() && !(shapes_only && is_large(staged)))
+      rerun.arguments[1] = (OnHost(), staged.clone());
     std::function<void()> later = [rerun, seed = seed] {
       auto done = c10::make_scope_exit([] { --deferred; });
       rerun(seed);
@@ -266,8 +271,8 @@ template <class Functor>
 void register_kernel(const c10::OperatorName& name, c10::DispatchKey key, const Traits& traits) {
   static auto& handles = *new std::vector<c10::RegistrationHandleRAII>;
   auto kernel = c10::KernelFunction::makeFromBoxedFunctor(std::make_unique<Functor>(traits));
-  handles.push_back(
-      c10::Dispatcher::singleton().registerImpl(name, key, std::move(kernel), std::nullopt, nullptr, "emulated GPU"));
+  handles.push_back(c10::Dispatcher::singleton().registerImpl(name, key, std::move(kernel), std::nullopt,
+                                                              nullptr, "emulated GPU"));
 }
 
 }  // namespace emulation

@@ -25,7 +25,7 @@ struct Block {
   Site site{};
   uint64_t serial = 0;
   Use use = kOther;
-  bool exposed = false;                     // pinned, and code that we cannot see has its address
+  bool exposed = false;                    // pinned, and code that we cannot see has its address
   c10::SmallVector<size_t, 2> recorded{};  // by record_stream
   Accesses history{};
   Block *previous = this, *next = this;
@@ -105,7 +105,8 @@ inline Reservation reserve(size_t bytes, DeviceIndex device, const Site& site) {
   Lock lock(state);
   Allocator& allocator = allocator_of(device);
   block->home = queue_of(current_stream(device)), allocator.site = site;
-  block->chunk = allocator.allocate(bytes, block->home, is_captured(block->home) ? capture.pool : active_pool);
+  block->chunk =
+      allocator.allocate(bytes, block->home, is_captured(block->home) ? capture.pool : active_pool);
   if (!block->chunk) {
     lock.unlock();
     py::gil_scoped_acquire gil;
@@ -124,7 +125,8 @@ inline Reservation reserve(size_t bytes, DeviceIndex device, const Site& site) {
 inline at::DataPtr with_data(Reservation block, Storage host) {
   block->host = std::move(host);
   Block* kept = block.release();
-  return {kept->host.mutable_data(), kept, &release, kept->device < 0 ? at::kCPU : Device(kCUDA, kept->device)};
+  return {kept->host.mutable_data(), kept, &release,
+          kept->device < 0 ? at::kCPU : Device(kCUDA, kept->device)};
 }
 
 inline at::DataPtr adopt(const Storage& host, DeviceIndex device, const Site& site) {

@@ -28,7 +28,8 @@ inline py::list blocks_on(int device) {
     if (block->device == device)
       found.emplace_back(block->site, block->chunk->at, block->chunk->size, block->use, block->serial);
   py::list blocks;
-  for (auto& [site, at, size, use, serial] : found) blocks.append(py::make_tuple(to_python(site), at, size, use, serial));
+  for (auto& [site, at, size, use, serial] : found)
+    blocks.append(py::make_tuple(to_python(site), at, size, use, serial));
   return blocks;
 }
 
@@ -49,8 +50,8 @@ inline auto chunks_on(int device) {
   std::vector<std::tuple<int64_t, int64_t, int64_t, int, int64_t, bool, bool, int64_t>> found;
   for (const auto& [key, pool] : allocator_of(device).pools)
     for (const auto& [at, chunk] : pool.chunks)
-      found.emplace_back(at, chunk.size, chunk.requested, chunk.state, queues[pool.queue].stream.id(), pool.small,
-                         pool.expandable, pool.id);
+      found.emplace_back(at, chunk.size, chunk.requested, chunk.state, queues[pool.queue].stream.id(),
+                         pool.small, pool.expandable, pool.id);
   return found;
 }
 
@@ -58,10 +59,12 @@ inline py::tuple peak_of(int device) {
   Peak peak = locked([&] {
     Peak found = peaks[device];
     for (Block* block : blocks_alive())
-      if (block->device == device && block->serial <= found.serial) found.ended[block->use] += block->chunk->size;
+      if (block->device == device && block->serial <= found.serial)
+        found.ended[block->use] += block->chunk->size;
     return found;
   });
-  return py::make_tuple(peak.bytes, peak.step, to_python(peak.site), std::vector(peak.ended, peak.ended + kUses));
+  return py::make_tuple(peak.bytes, peak.step, to_python(peak.site),
+                        std::vector(peak.ended, peak.ended + kUses));
 }
 
 inline py::list trace_of(int device) {
@@ -81,30 +84,35 @@ inline void bind_allocator(py::module_& module) {
       .def_readwrite("allocated", &Stat::allocated)
       .def_readwrite("freed", &Stat::freed);
   py::class_<Allocator>(module, "Allocator")
-      .def("stat", [](Allocator& self, int kind, int pools) { return &self.stats[kind][pools]; },
-           py::return_value_policy::reference)
+      .def(
+          "stat", [](Allocator& self, int kind, int pools) { return &self.stats[kind][pools]; },
+          py::return_value_policy::reference)
       .def("empty_cache", [](Allocator& self) { locked([&] { self.empty_cache(); }); })
-      .def("use_pool", [](Allocator& self, int64_t id, int change) { locked([&] { self.pool_users[id] += change; }); })
-      .def("record", [](Allocator& self, size_t length, bool clear) {
-        Lock lock(state);
-        self.trace_length = length;
-        if (clear) self.trace.clear();
-      })
-      .def("splinters", [](Allocator& self) {  // the count and the bytes of split free chunks, small and large
-        std::array<std::array<int64_t, 2>, 2> found{};
-        for (Lock lock(state); auto& [key, pool] : self.pools)
-          for (auto [size, at] : pool.cached)
-            if (!pool.expandable && pool.is_split(pool.chunks.at(at)))
-              ++found[0][!pool.small], found[1][!pool.small] += size;
-        return found;
-      })
+      .def("use_pool",
+           [](Allocator& self, int64_t id, int change) { locked([&] { self.pool_users[id] += change; }); })
+      .def("record",
+           [](Allocator& self, size_t length, bool clear) {
+             Lock lock(state);
+             self.trace_length = length;
+             if (clear) self.trace.clear();
+           })
+      .def("splinters",
+           [](Allocator& self) {  // the count and the bytes of split free chunks, small and large
+             std::array<std::array<int64_t, 2>, 2> found{};
+             for (Lock lock(state); auto& [key, pool] : self.pools)
+               for (auto [size, at] : pool.cached)
+                 if (!pool.expandable && pool.is_split(pool.chunks.at(at)))
+                   ++found[0][!pool.small], found[1][!pool.small] += size;
+             return found;
+           })
       .def_readwrite("limit", &Allocator::limit)
       .def_readwrite("retries", &Allocator::retries)
       .def_readwrite("ooms", &Allocator::ooms);
-  module.def("allocator", [](int device) { return locked([&] { return &allocator_of(device); }); },
-             py::return_value_policy::reference);
-  module.def("set_allocator", [](bool expandable, int64_t large_segment, int64_t max_split, int64_t max_rounding,
-                                 double collect_above, std::vector<int64_t> divisions) {
+  module.def(
+      "allocator", [](int device) { return locked([&] { return &allocator_of(device); }); },
+      py::return_value_policy::reference);
+  module.def("set_allocator", [](bool expandable, int64_t large_segment, int64_t max_split,
+                                 int64_t max_rounding, double collect_above, std::vector<int64_t> divisions) {
     Lock lock(state);
     settings = {expandable, large_segment, max_split, max_rounding, collect_above, divisions};
   });
@@ -118,7 +126,8 @@ inline void bind_allocator(py::module_& module) {
   });
   module.def("set_pool", [](int64_t id) { return std::exchange(active_pool, id); });
   module.def("set_step", [](int64_t step) { current_step = step; });
-  module.def("set_workspaces", [](size_t blas, size_t light) { workspace_sizes[0] = blas, workspace_sizes[1] = light; });
+  module.def("set_workspaces",
+             [](size_t blas, size_t light) { workspace_sizes[0] = blas, workspace_sizes[1] = light; });
   module.def("clear_workspaces", &clear_workspaces);
   module.def("label", [](const std::vector<Tensor>& tensors, int use) {
     Lock lock(state);
@@ -155,7 +164,8 @@ inline void bind_memory(py::module_& module) {
   module.def("touch_from_host", [](const Tensor& tensor, bool writes, const std::string& op) {
     touch_from_host(tensor, writes, op.c_str());
   });
-  module.def("is_large", [](size_t bytes, at::ScalarType dtype) { return shapes_only && is_large(bytes, dtype); });
+  module.def("is_large",
+             [](size_t bytes, at::ScalarType dtype) { return shapes_only && is_large(bytes, dtype); });
   module.def("is_made_up", [](const Storage& storage) { return is_made_up(storage); });
   module.def("make_up", [](const Tensor& tensor) { set_made_up(tensor, true); });
 }

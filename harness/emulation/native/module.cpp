@@ -115,7 +115,8 @@ void bind_device(py::module_& module) {
   module.def("set_stream",
              [](int device, int64_t id) { active_device = device, active_streams[device] = id; });
   module.def("synchronize", [] { guard.synchronizeDevice(active_device); }, Released());
-  module.def("catch_up", [](Stream stream) { block_host(clock_of(stream), Sync::kStream, true); }, Released());
+  module.def(
+      "catch_up", [](Stream stream) { block_host(clock_of(stream), Sync::kStream, true); }, Released());
   module.def("sleep", [] { locked([] { launch(queue_of(current_stream(active_device))); }); });
   module.def("default_generator", [](int device) { return default_generator(device); });
   module.def("draw_seed", &draw_seed);
@@ -127,7 +128,8 @@ void bind_device(py::module_& module) {
 }
 
 void bind_graphs(py::module_& module) {
-  py::class_<Rerun>(module, "Rerun").def("__call__", &Rerun::operator(), py::call_guard<py::gil_scoped_release>());
+  py::class_<Rerun>(module, "Rerun")
+      .def("__call__", &Rerun::operator(), py::call_guard<py::gil_scoped_release>());
   module.def("begin_capture", [](Stream stream, int64_t pool) {
     Lock lock(state);
     capture = {queue_of(stream), launch(queue_of(stream)), pool};

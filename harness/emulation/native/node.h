@@ -32,7 +32,8 @@ inline void join_node(const std::string& path) {
   TORCH_CHECK(table != MAP_FAILED, "cannot map ", path, ": ", strerror(errno));
   tenants = {static_cast<Tenant*>(table), kMostTenants};
   for (Tenant& each : tenants)
-    if (int last = each.pid; (!last || kill(abs(last), 0)) && each.pid.compare_exchange_strong(last, -getpid())) {
+    if (int last = each.pid;
+        (!last || kill(abs(last), 0)) && each.pid.compare_exchange_strong(last, -getpid())) {
       for (auto& bytes : each.bytes) bytes = 0;
       each.pid = getpid(), tenant = &each;
       return;

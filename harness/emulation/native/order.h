@@ -166,7 +166,8 @@ inline bool block_host(const Clock& clock, Sync kind, bool by_observer, Seconds 
     python("synchronized")();
   }
   bool blocks = (Lock(state), !has_finished(clock));
-  if (const auto* trace = c10::impl::GPUTrace::get_trace(); trace && (blocks || !by_observer)) {  // as on CUDA
+  if (const auto* trace = c10::impl::GPUTrace::get_trace();
+      trace && (blocks || !by_observer)) {  // as on CUDA
     if (kind == Sync::kStream) (*trace)->trace_gpu_stream_synchronization(kCUDA, 0);
     if (kind == Sync::kEvent) (*trace)->trace_gpu_event_synchronization(kCUDA, 0);
     if (kind == Sync::kDevice) (*trace)->trace_gpu_device_synchronization(kCUDA);

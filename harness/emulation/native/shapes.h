@@ -66,7 +66,8 @@ inline std::optional<Shapes> run_meta(const c10::OperatorHandle& op, Stack trial
     if (value.isGenerator()) value = IValue();
     change_tensors(value, [&](const Tensor& real) {
       if (real.unsafeGetTensorImpl()->is_wrapped_number()) return given.emplace_back(real);
-      return given.emplace_back(at::detail::empty_strided_meta(real.sizes(), real.strides(), real.scalar_type()));
+      return given.emplace_back(
+          at::detail::empty_strided_meta(real.sizes(), real.strides(), real.scalar_type()));
     });
   }
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::Meta), &trial);
@@ -88,7 +89,8 @@ inline const std::optional<Shapes>& shapes_of(const c10::OperatorHandle& op, con
   if (Lock lock(host_state); known.contains(key)) return known.at(key);
   auto shapes = run_meta(op, arguments.vec());
   if (!shapes && !traits.stand_in.empty())
-    shapes = run_meta(c10::Dispatcher::singleton().findSchemaOrThrow(traits.stand_in.c_str(), ""), arguments.vec());
+    shapes = run_meta(c10::Dispatcher::singleton().findSchemaOrThrow(traits.stand_in.c_str(), ""),
+                      arguments.vec());
   Lock lock(host_state);
   return known.try_emplace(key, shapes).first->second;
 }
@@ -134,7 +136,8 @@ inline std::optional<Stack> skip(const c10::OperatorHandle& op, const Traits& tr
   for (IValue& value : results)
     change_tensors(value, [&](const Tensor& meta) -> Tensor {
       int same = *number++;
-      if (same < 0) return invented(at::detail::empty_strided_cpu(meta.sizes(), meta.strides(), meta.scalar_type()));
+      if (same < 0)
+        return invented(at::detail::empty_strided_cpu(meta.sizes(), meta.strides(), meta.scalar_type()));
       return in_place ? given[same] : invented(given[same].resize_(meta.sizes()));
     });
   return results;

@@ -16,11 +16,12 @@ struct Traits {
   bool strict = false;  // not even a scalar may be on the CPU
   // The positions of these arguments, or -1. If there is a `training`, it writes only while that is true.
   int indices = -1, generator = -1, dropout = -1, training = -1;
-  int picks = kWhole;                // what it touches of its first argument
-  int blas = 0;                      // how many of cuBLAS's and cuBLASLt's workspaces it needs
-  uint64_t refused = 0, widened = 0;  // a bit for each dtype that only the CPU has, or that is slow or absent there
-  std::string stand_in{};            // the operator that computes it on the host, if not itself
-  std::string rule{}, invent{};      // its keys in `RULES` and `INVENTED`, if any
+  int picks = kWhole;  // what it touches of its first argument
+  int blas = 0;        // how many of cuBLAS's and cuBLASLt's workspaces it needs
+  uint64_t refused = 0,
+           widened = 0;    // a bit for each dtype that only the CPU has, or that is slow or absent there
+  std::string stand_in{};  // the operator that computes it on the host, if not itself
+  std::string rule{}, invent{};  // its keys in `RULES` and `INVENTED`, if any
 
   bool writes(size_t index, c10::ArrayRef<IValue> arguments) const {
     return written[index] && (training < 0 || arguments[training].toBool());
