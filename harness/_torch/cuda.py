@@ -41,7 +41,10 @@ def start() -> None:
 
 
 def mark_started() -> None:
+    """What `_lazy_init` leaves behind."""
     torch.cuda._initialized = True
+    if torch_is("<2.8"):
+        os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")
 
 
 def has_started() -> bool:

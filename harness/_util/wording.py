@@ -80,6 +80,6 @@ def listed(items: Sequence[object], last: str = "and", limit: int = 12) -> str:
 
 def in_units(size: int) -> str:
     """As torch's own messages write a size."""
-    units = "bytes", "KiB", "MiB", "GiB", "TiB"
+    units = "bytes", "KiB", "MiB", "GiB"
     power = min(max(size.bit_length() - 1, 0) // 10, len(units) - 1)
     return f"{size / 1024**power:.{2 if power else 0}f} {units[power]}"

@@ -6,6 +6,7 @@ import torch
 
 from harness.emulation import devices, runtime
 from harness.emulation.attention import choose_attention
+from harness.emulation.communicator import abort_on
 from harness.emulation.cuda_api import synchronized
 from harness.emulation.graphs import before_captured_kernel, capture_kernel
 from harness.emulation.memory import out_of_memory
@@ -17,6 +18,7 @@ from harness.emulation.unsupported import refuse
 from harness.emulation.workers import run_later
 
 __all__ = [
+    "abort_on",
     "apply_rule",
     "before_captured_kernel",
     "capture_kernel",

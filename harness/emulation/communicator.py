@@ -156,6 +156,13 @@ class Communicator:
             ticket.finish("")
 
 
+def abort_on(stream_id: int) -> None:
+    """A wait that times out aborts its call's communicator."""
+    for communicator in list(_living):
+        if communicator.stream.stream_id == stream_id:
+            communicator.abort()
+
+
 def _run(starts: Sequence[Callable[[], Any]], what: str, done: Callable[[], None] | None) -> None:
     try:
         for work in filter(None, [start() for start in starts]):

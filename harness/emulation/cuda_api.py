@@ -1,5 +1,6 @@
 """Puts `torch.cuda`, and the few parts of torch that call the CUDA runtime directly, on the emulated GPUs."""
 
+import ctypes
 import functools
 import os
 import warnings
@@ -13,11 +14,10 @@ from harness._torch.dispatcher import tree_leaves
 from harness._torch.patches import cuda as patches
 from harness.emulation import devices, pinned
 from harness.emulation.runtime import native
-from harness.emulation.streams import Event, Stream, index_of
+from harness.emulation.streams import CUDA, Event, ExternalStream, Stream, index_of
 from harness.emulation.unsupported import GPU_REFUSES, refusing, say_once
 
 NCCL_VERSION, CUDA_VERSION = (2, 26, 2), "12.8"
-_CUDA = 1  # as a number of c10::DeviceType
 _ERRORS = {2: "out of memory", 712: "memory is already mapped", 713: "host memory is not registered"}
 _sync_debug_mode = 0
 
@@ -53,6 +53,11 @@ def synchronized() -> None:
     warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
 
 
+def _create_stream(address: int) -> int:
+    ctypes.c_void_p.from_address(address).value = native.new_stream(devices.checked(None)).stream_id
+    return 0
+
+
 def _check_error(code: int) -> None:
     if code:
         raise torch.cuda.CudaError(code)
@@ -64,6 +69,8 @@ def _provide_functions() -> None:
         cudaProfilerStop=lambda: 0,
         cudaHostRegister=pinned.register,
         cudaHostUnregister=pinned.unregister,
+        cudaStreamCreate=_create_stream,
+        cudaStreamDestroy=lambda handle: 0,
         cudaMemGetInfo=devices.memory_info,
         cudaError=type("cudaError", (int,), {"success": 0}),
         cudaGetErrorString=lambda code: _ERRORS.get(code, "unknown error"),
@@ -87,11 +94,12 @@ def _provide_functions() -> None:
         maybe_exchange_device=lambda device: _exchange_device(device),  # dynamo wants two functions
         can_access_peer=lambda device, peer: device != peer,
         Stream=Stream,
+        ExternalStream=ExternalStream,
         Event=Event,
         synchronize=native.synchronize,
-        current_stream=lambda device: (native.current_stream(device), index_of(device), _CUDA),
+        current_stream=lambda device: (native.current_stream(device), index_of(device), CUDA),
         raw_stream=native.current_stream,
-        default_stream=lambda device: (0, devices.checked(device), _CUDA),
+        default_stream=lambda device: (0, devices.checked(device), CUDA),
         set_stream=lambda stream_id, device_index, device_type: native.set_stream(device_index, stream_id),
         sleep=lambda cycles: native.sleep(),
         set_sync_debug_mode=_set_sync_debug_mode,

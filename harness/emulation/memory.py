@@ -159,11 +159,13 @@ def out_of_memory(device: int, wanted: int, site: Any) -> str:
     (free, total), limit = devices.memory_info(device), native.allocator(device).limit
     for observer in oom_observers:
         observer(device, wanted, total, free)
+    asked = in_units(wanted) if wanted < 2**60 else "more than 1EB memory"
     lines = [
-        f"CUDA out of memory. Tried to allocate {in_units(wanted)} at {Line(*site)}. "
-        f"Emulated GPU {device} has a total capacity of {in_units(total)}, of which {in_units(free)} is "
+        f"CUDA out of memory. Tried to allocate {asked}. "  # in torch's words, which programs search for
+        f"GPU {device} has a total capacity of {in_units(total)} of which {in_units(free)} is "
         f"free. This process has {in_units(allocated)} allocated, and {in_units(reserved - allocated)} "
-        "reserved but unallocated."
+        "reserved but unallocated.",
+        f"The GPU is emulated, and the allocation is at {Line(*site)}.",
     ]
     if limit != _NO_LIMIT:
         lines.append(f"It is allowed {in_units(limit)}.")

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from harness._torch import cuda
+from harness.emulation import devices
 from harness.emulation.runtime import native
 
 _Op: Any = dist.ReduceOp.RedOpType
@@ -48,7 +50,12 @@ def reduction(op: Any, tensor: Tensor) -> None:
     if kind == _Op.PREMUL_SUM and not (tensor.is_floating_point() or tensor.is_complex()):
         raise TypeError("PreMulSum Data type must be half, float, or double")
     if tensor.is_floating_point() and tensor.itemsize == 1:
-        raise RuntimeError("Float8 dtypes are not supported for NCCL reductions on this GPU")
+        if not cuda.MODERN_NCCL:  # torch's spelling
+            raise RuntimeError("Float8 dtypes are not currenlty supported for NCCL reductions")
+        if tensor.dtype not in (torch.float8_e4m3fn, torch.float8_e5m2):
+            raise RuntimeError("Unsupported Float8 type for NCCL reduction")
+        if devices.model.capability < (9, 0):
+            raise dist.DistBackendError("NCCL error: invalid argument. FP8 reductions need sm90 or newer.")
 
 
 def whole_and_part(whole: Tensor, part: Tensor, size: int) -> None:

@@ -7,6 +7,8 @@ import torch
 from harness._torch import cuda
 from harness.emulation.runtime import native
 
+CUDA = 1  # as a number of c10::DeviceType
+
 
 def index_of(device: Any = None) -> int:
     found = device if device is None or isinstance(device, int) else torch.device(device).index
@@ -42,6 +44,17 @@ class Stream(torch.Stream):
 
     def wait_stream(self, stream: Any) -> None:
         self.wait_event(stream.record_event())
+
+
+class ExternalStream(Stream):
+    """A stream's handle is its id."""
+
+    def __new__(cls, stream_ptr: int, device: Any = None) -> "ExternalStream":
+        cuda.start()
+        return torch.Stream.__new__(cls, stream_ptr, index_of(device), CUDA)
+
+    def __init__(self, stream_ptr: int, device: Any = None) -> None:
+        super().__init__()
 
 
 class Event(torch.Event):

@@ -43,6 +43,8 @@ def _spread(data: Tensor, parts: Sequence[Tensor]) -> None:
 
 def _reduced(gloo: Any, values: Tensor, op: Any) -> Tensor:
     """In place. NCCL scales floats before it sums them, so that an average cannot overflow."""
+    if values.is_floating_point() and values.itemsize == 1:  # gloo has no float8
+        return values.copy_(_reduced(gloo, values.float(), op))
     kind, factor = op.__getstate__()
     kind, options = _Op(kind), dist.AllreduceOptions()
     if values.dtype == torch.bool:

@@ -28,7 +28,8 @@ def test_the_rank_that_passes_its_memory_is_told_what_holds_it(ranks):
     assert_expected_inline(
         text,
         """\
-CUDA out of memory. Tried to allocate 16.00 MiB at line 2. Emulated GPU 1 has a total capacity of 40.00 MiB, of which 8.00 MiB is free. This process has 32.00 MiB allocated, and 0 bytes reserved but unallocated.
+CUDA out of memory. Tried to allocate 16.00 MiB. GPU 1 has a total capacity of 40.00 MiB of which 8.00 MiB is free. This process has 32.00 MiB allocated, and 0 bytes reserved but unallocated.
+The GPU is emulated, and the allocation is at line 2.
 Most of it was allocated at:
     32.00 MiB  line 1""",
     )

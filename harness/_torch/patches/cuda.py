@@ -93,7 +93,7 @@ _roles(
 _public("torch.cuda:", _RUNTIME, "is_available", "device_count", "get_device_properties", "get_arch_list")
 _public("torch.cuda:", _RUNTIME, "is_bf16_supported", "cudart", "check_error", "Stream", "Event")
 _public("torch.cuda:", _RUNTIME, "CUDAGraph", "graph_pool_handle", "is_current_stream_capturing")
-_public("torch.cuda:", _RUNTIME, "default_generators")
+_public("torch.cuda:", _RUNTIME, "default_generators", "ExternalStream")
 _public("torch.cuda:", _ALLOCATOR, "mem_get_info", "MemPool", "use_mem_pool", "list_gpu_processes")
 _public("torch.cuda:", "It asks NVML.", "utilization", "memory_usage", "device_memory_used")
 _public("torch.cuda:", "It asks NVML.", "temperature", "power_draw", "clock_rate")

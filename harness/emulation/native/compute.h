@@ -1,5 +1,6 @@
 // Computes an operator on host tensors, as CUDA would or on shapes alone.
 #pragma once
+#include <ATen/MemoryOverlap.h>
 #include <c10/util/ScopeExit.h>
 
 #include "shapes.h"
@@ -41,6 +42,9 @@ inline void call_for_cuda(const c10::OperatorHandle& op, const Traits& traits, S
   if (!traits.stand_in.empty())
     return call_cpu_kernel(c10::Dispatcher::singleton().findSchemaOrThrow(traits.stand_in.c_str(), ""),
                            stack);
+  if (traits.name.starts_with("_fft_") &&  // torch 2.7's MKL refuses an expanded input, and cuFFT takes it
+      at::has_internal_overlap(stack[first].toTensor()) == at::MemOverlap::Yes)
+    stack[first] = stack[first].toTensor().contiguous();
   if (!traits.widened || !stack[first].isTensor() || !has_dtype(traits.widened, stack[first].toTensor()))
     return call_cpu_kernel(op, stack);
   at::ScalarType narrow = stack[first].toTensor().scalar_type();

@@ -64,12 +64,15 @@ struct Work final : c10d::Work {
   void synchronize() override {
     make_wait(current_stream(stream.device_index()), done);
     stash.clear();
+    c10d::Work::synchronize();  // takes it off the list that `wait_tensor` reads
   }
   bool wait(std::chrono::milliseconds timeout) override {
     synchronize();
     if (timeout == kNoTimeout && !blocks_host) {
       if (is_barrier) block_host(clock_of(current_stream(stream.device_index())), Sync::kStream, false);
     } else if (!block_host(done, Sync::kUntraced, false, timeout == kNoTimeout ? kForever : timeout)) {
+      py::gil_scoped_acquire gil;
+      python("abort_on")(stream.id());
       C10_THROW_ERROR(DistBackendError, "Work timed out in blocking wait.");
     }
     return true;

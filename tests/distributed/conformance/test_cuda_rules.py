@@ -1,6 +1,7 @@
 """Each rule of CUDA that the emulation claims. On a real GPU, a failure here is a fault of the emulation."""
 
 import copy
+import ctypes
 import io
 import os
 import threading
@@ -124,6 +125,23 @@ def test_the_current_stream_is_each_threads_own():
         thread.join()
         seen.append(torch.cuda.current_stream())
     assert seen == [torch.cuda.default_stream(), side] and torch.cuda.current_stream() != side
+
+
+def test_an_external_stream_is_the_stream_of_its_handle():
+    side, handle = torch.cuda.Stream(), ctypes.c_void_p()
+    with torch.cuda.stream(torch.cuda.ExternalStream(side.cuda_stream)):
+        assert torch.cuda.current_stream().cuda_stream == side.cuda_stream
+        doubled = ones() * 2
+    side.synchronize()
+    assert doubled.tolist() == [2, 2]
+    torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+    assert torch.cuda.ExternalStream(handle.value).cuda_stream == handle.value != side.cuda_stream
+
+
+def test_an_fft_takes_an_expanded_input():
+    spectrum = ones(1, 16, 64, 33, dtype=torch.complex64, requires_grad=True)
+    torch.fft.irfft2(spectrum, norm="ortho").sum().backward()
+    assert spectrum.grad[0, 0, 0, 0].item() == 64
 
 
 def test_events_tell_of_finished_work():

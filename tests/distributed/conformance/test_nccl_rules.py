@@ -3,11 +3,12 @@
 import os
 import time
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed import ReduceOp
+from torch.distributed import ReduceOp, _functional_collectives
 
 import harness
 from tests.support.programs import ones, total
@@ -192,6 +193,42 @@ def test_under_a_device_id_a_new_group_needs_even_those_left_out(ranks):
 
     with pytest.raises(harness.Deadlock, match="a split of world"):
         ranks.run(program, world_size=3, device_id=True, timeout=60)
+
+
+@on_two
+def test_a_wait_that_times_out_aborts_the_communicator():
+    hosts = dist.new_group(backend="gloo")
+    total(group := dist.new_group())
+    torch.cuda.synchronize()
+    if dist.get_rank():
+        with pytest.raises(dist.DistBackendError):
+            total(group, async_op=True).wait(timedelta(seconds=0.2))
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            total(group)
+    dist.barrier(hosts)
+
+
+@one_gpu
+@pytest.mark.world_size(1)
+def test_a_wait_takes_its_work_out_of_the_registry():
+    with _functional_collectives.allow_inflight_collective_as_graph_input_ctx():
+        work = total(async_op=True)
+        assert torch._C._distributed_c10d._get_work_registry_size() == 1
+        work.wait()
+        assert torch._C._distributed_c10d._get_work_registry_size() == 0
+
+
+@pytest.mark.parametrize(
+    "size", [pytest.param(1, marks=[one_gpu, pytest.mark.world_size(1)]), pytest.param(2, marks=on_two)]
+)
+def test_float8_is_reduced_from_torch_2_8_and_hopper_on(size):
+    tensor = mine().to(torch.float8_e4m3fn)
+    if torch.__version__ < "2.8" or torch.cuda.get_device_capability() < (9, 0):
+        with pytest.raises(RuntimeError):
+            dist.all_reduce(tensor)
+    else:
+        dist.all_reduce(tensor)
+        assert tensor.float().tolist() == [sum(range(size + 1))] * 2
 
 
 @on_two
