@@ -181,6 +181,31 @@ def test_steady_memory(ranks, arguments, leaks):
         assert_names_its_lines(caught.value, keep)
 
 
+def lengthen(by, window=0, anew=False):
+    model, kept = nn.Linear(64, 64).cuda(), torch.empty(0).cuda()
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(16):
+        (result := model(torch.randn(32, 64).cuda())).sum().backward()
+        kept = torch.empty(0).cuda() if anew else kept
+        for _ in range(step + 1 if anew else 1):
+            kept = torch.cat([kept, result.detach().flatten()[:by]])[-window:]  # <-
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_a_tensor_that_grows_by_cat_is_a_leak(ranks):
+    with pytest.raises(harness.TrainingFault, match=r"grows by 8.00 KiB a step") as caught:
+        ranks.run(lengthen, 2048, audit=True, **ALONE)
+    assert_names_its_lines(caught.value, lengthen)
+
+
+@pytest.mark.parametrize(
+    "arguments", [(4,), (2048, 5 * 2048), (2048, 0, True)], ids=["numbers", "a window", "longer rollouts"]
+)
+def test_other_uses_of_cat_are_no_leak(ranks, arguments):
+    assert ranks.run(lengthen, *arguments, audit=True, **ALONE) == [None]
+
+
 def test_a_leak_shows_at_a_toy_size(ranks):
     with pytest.raises(harness.TrainingFault, match="grows by 512 bytes a step"):
         ranks.run(keep, lambda loss: loss.detach().repeat(32), audit=True, **ALONE)

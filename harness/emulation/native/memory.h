@@ -24,12 +24,23 @@ struct Block {
   Chunk* chunk = nullptr;   // none if it is empty, or an observer's
   Site site{};
   uint64_t serial = 0;
+  uint64_t first_serial = 0;  // of the block that it has grown from, by `cat` on one line
+  int64_t parts = 1;          // how many it has grown by
   Use use = kOther;
   bool exposed = false;                    // pinned, and code that we cannot see has its address
   c10::SmallVector<size_t, 2> recorded{};  // by record_stream
   Accesses history{};
   Block *previous = this, *next = this;
 };
+
+constexpr int64_t kFewNumbers = 64;  // bytes: a step's metrics, but not even a toy model's activations
+
+// `kept = cat([kept, more])` piles up as a list does, though no block lasts.
+inline void note_growth(const Block* from, Block* to) {
+  if (!from || !to || from->site.user != to->site.user) return;
+  to->first_serial = std::min(to->first_serial, from->first_serial);
+  to->parts = std::max(to->parts, from->parts + (to->bytes > from->bytes + kFewNumbers));
+}
 
 // The moment at which most was allocated. A block's use is known late, so it is counted when it ends.
 struct Peak {
@@ -113,7 +124,8 @@ inline Reservation reserve(size_t bytes, DeviceIndex device, const Site& site) {
     auto words = python("out_of_memory")(int(device), bytes, to_python(site));
     C10_THROW_ERROR(OutOfMemoryError, words.cast<std::string>());
   }
-  block->serial = ++blocks_made, block->use = c10::GradMode::is_enabled() ? kActivations : kOther;
+  block->first_serial = block->serial = ++blocks_made;
+  block->use = c10::GradMode::is_enabled() ? kActivations : kOther;
   inherit_freed(*block);
   block->previous = &live_blocks, block->next = live_blocks.next;
   live_blocks.next = block->next->previous = block.get();

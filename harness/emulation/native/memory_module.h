@@ -35,11 +35,10 @@ inline py::list blocks_on(int device) {
 
 // By site, the count and the bytes of the blocks up to that serial. And the latest serial.
 inline py::tuple holders(uint64_t serial) {
-  constexpr int64_t kFewNumbers = 64;  // bytes: a step's metrics, but not even a toy model's activations
   std::map<Site, std::pair<int64_t, int64_t>> found;
   for (Lock lock(state); Block* block : blocks_alive())
-    if (block->serial <= serial && block->chunk->requested > kFewNumbers)
-      ++found[block->site].first, found[block->site].second += block->chunk->size;
+    if (block->first_serial <= serial && block->chunk->requested > kFewNumbers)
+      found[block->site].first += block->parts, found[block->site].second += block->chunk->size;
   py::list sites;
   for (auto& [site, held] : found) sites.append(py::make_tuple(to_python(site), held.first, held.second));
   return py::make_tuple(sites, blocks_made);
