@@ -249,7 +249,8 @@ struct Launch {
       change_tensors(stack[index], [&](const Tensor& result) { return loan.take(result, device, site); });
     Findings findings;
     access.writes = true;
-    for (Lock lock(state); const auto& item : std::span(loan.items.data(), loan.items.size()).subspan(given)) {
+    for (Lock lock(state);
+         const auto& item : std::span(loan.items.data(), loan.items.size()).subspan(given)) {
       touch(item.own, access, findings);
       for (size_t index = 0; index < given && traits.name == "cat"; ++index)
         note_growth(block_under(loan.items[index].own), block_under(item.own));
