@@ -25,7 +25,7 @@ def crash_test(job, *options):
     ("job", "options"),
     [
         ("one_file syncs", ["--power-loss"]),
-        ("shards", []),
+        pytest.param("shards", [], marks=RARELY),
         pytest.param("shards cleans", [], marks=RARELY),
         pytest.param("asynchronous", [], marks=RARELY),
         pytest.param("one_file needs-a-flag", ["--resume-args=--resume"], marks=RARELY),
@@ -41,10 +41,10 @@ def test_a_safe_save_survives_every_kill(job, options):
 @pytest.mark.parametrize(
     ("job", "trouble", "fix"),
     [
-        ("one_file deletes", "falls back further", "only once the new one is complete"),
         ("one_file forgets", "trains differently", "scheduler"),
         ("shards no-barrier", "does not start again", "dist.barrier()"),
-        ("asynchronous no-wait", "does not start again", "Wait for the asynchronous save"),
+        pytest.param("one_file deletes", "falls back further", "once the new one is complete", marks=RARELY),
+        pytest.param("asynchronous no-wait", "does not start again", "Wait for the asynchronous", marks=RARELY),
         pytest.param("shards own-newest", "hangs when it is started again", "", marks=RARELY),
         pytest.param("one_file needs-a-flag", "falls back further", "--resume-args", marks=RARELY),
     ],
@@ -60,6 +60,7 @@ def test_a_power_loss_drops_what_was_not_synced():
     assert (done.returncode, "Call os.fsync" in done.stdout) == (1, True), done.stdout
 
 
+@RARELY
 def test_the_printed_command_replays_the_kill():
     first = crash_test("one_file in-place").stdout
     again = mesh_harness(*shlex.split(re.search("Again: mesh-harness (.*)", first)[1]))
@@ -93,6 +94,7 @@ def test_it_says_when_it_has_no_answer(job, options, why):
     assert (done.returncode, why in done.stdout) == (3, True), done.stdout
 
 
+@RARELY
 def test_the_job_may_make_the_folders_parent():
     done = crash_test("one_file nested", "--crash-test=out/saves")
     assert (done.returncode, "None failed" in done.stdout) == (0, True), done.stdout

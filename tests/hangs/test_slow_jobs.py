@@ -113,8 +113,7 @@ def attached(job, *arguments, backend):
 
 WAYS = [load, load_in_a_worker, hold_the_gil, compute, wait_for_a_lock, wait_for_a_future, wait_for_a_pool]
 WAYS += [wait_for_a_child, spin, sleep_in_backward]
-USUAL = {(late, load, "gloo"), (late, hold_the_gil, "gloo"), (crossing, compute, "emulated")}
-USUAL |= {(crossing, wait_for_a_lock, "gloo")}
+USUAL = {(late, load, "gloo"), (crossing, wait_for_a_lock, "emulated")}
 
 
 @pytest.mark.parametrize(

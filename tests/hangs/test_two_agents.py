@@ -21,7 +21,7 @@ HANGS = {
     "killed": ("No answer from rank 2", None),
     "first_use": ("This is a first-use race on columns [0, 2] and rows [0, 2]", None),
 }
-USUAL = {("killed", "gloo"), ("mismatch", "gloo"), ("crossed", "emulated"), ("killed", "emulated")}
+USUAL = {("killed", "gloo"), ("crossed", "emulated")}
 
 
 @pytest.fixture

@@ -85,6 +85,7 @@ def test_spawned_ranks_pass_and_the_commands_own_status_is_passed_on():
     assert (suite.get("tests"), suite.get("failures")) == ("2", "1")
 
 
+@pytest.mark.full_matrix
 def test_a_job_that_its_launcher_restarts_is_no_fault():
     done = mesh_harness(
         "exec", "--gpus=2", "--", *TORCHRUN, "--standalone", "--max-restarts=1", "train.py", "once"
@@ -93,6 +94,7 @@ def test_a_job_that_its_launcher_restarts_is_no_fault():
     assert "its launcher started it again" in done.stdout and "sum 2.0" in done.stdout
 
 
+@pytest.mark.full_matrix
 def test_torchrun_finds_its_other_node():
     done = mesh_harness("exec", "--gpus=1", "--nodes=2", "--", *TORCHRUN, "train.py")
     assert done.returncode == 0, done.stdout
@@ -101,16 +103,14 @@ def test_torchrun_finds_its_other_node():
 
 
 LONE = """\
+from safetensors.torch import save
 import torch
-x = torch.ones(4, device="cuda")
-torch.cuda.synchronize()
-with torch.cuda.stream(torch.cuda.Stream()):
-    x += 1  # race
-print(x.sum())
+x = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
+save({"x": x})  # race
 """
 
 
-def test_a_process_without_a_group_is_checked(script):
+def test_a_process_without_a_group_is_checked_even_in_the_library_that_first_imports_torch(script):
     script.write_text(LONE)
     done = mesh_harness("exec", "--", "python", script)
     assert done.returncode == 1 and "StreamRace" in done.stdout and marked(script, "race") in done.stdout
