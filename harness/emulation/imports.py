@@ -44,6 +44,6 @@ def after_import(name: str, change: Callable[[Any], None]) -> None:
     _changes[name].append(change)
     if module := sys.modules.get(name):
         if getattr(module.__spec__, "_initializing", False):
-            module.__spec__.__class__ = _HalfLoaded  # type: ignore[assignment]
+            module.__spec__.__class__ = _HalfLoaded
         else:
             change(module)

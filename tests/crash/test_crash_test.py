@@ -44,7 +44,9 @@ def test_a_safe_save_survives_every_kill(job, options):
         ("one_file forgets", "trains differently", "scheduler"),
         ("shards no-barrier", "does not start again", "dist.barrier()"),
         pytest.param("one_file deletes", "falls back further", "once the new one is complete", marks=RARELY),
-        pytest.param("asynchronous no-wait", "does not start again", "Wait for the asynchronous", marks=RARELY),
+        pytest.param(
+            "asynchronous no-wait", "does not start again", "Wait for the asynchronous", marks=RARELY
+        ),
         pytest.param("shards own-newest", "hangs when it is started again", "", marks=RARELY),
         pytest.param("one_file needs-a-flag", "falls back further", "--resume-args", marks=RARELY),
     ],
