@@ -44,6 +44,8 @@ COMPILER_FLAGS = (
     "folders = *torch.include_paths(), sysconfig.get_path('include'); "
     "print(*build.FLAGS, *('-isystem' + folder for folder in folders), sep='\\n')"
 )
+# A lent torch's own script would start another session's Python.
+TORCHRUN = '#!/bin/sh\nexec "$(dirname "$0")/python" -m torch.distributed.run "$@"\n'
 PYTHON_TAG = "import sys; print(sys.implementation.cache_tag)"
 WHERE_CUDA_TORCH_IS = (
     "import torch, pathlib; torch.version.cuda and print(pathlib.Path(torch.__file__).parents[1])"
@@ -67,6 +69,8 @@ def lend_torch(session: nox.Session, folder: str | None = None) -> None:
                 (shared / "installed").touch()
     site = Path(ask(session, "import sysconfig; print(sysconfig.get_path('purelib'))"))
     (site / "lent-torch.pth").write_text(f"{folder}\n")
+    (torchrun := Path(session.bin, "torchrun")).write_text(TORCHRUN)
+    torchrun.chmod(0o755)
 
 
 def install(session: nox.Session, *more: str) -> None:

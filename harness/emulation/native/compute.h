@@ -96,7 +96,7 @@ inline void compute(const c10::OperatorHandle& op, const Traits& traits, Stack& 
 struct Rerun {
   c10::OperatorHandle op;
   const Traits* traits;
-  Stack arguments, results;
+  Stack arguments, results{};
 
   void operator()(uint64_t seed) const {
     Stack stack = arguments;

@@ -17,7 +17,7 @@ inline Stream current_stream(DeviceIndex device) {
 enum Use { kWeights, kGradients, kOptimizer, kActivations, kOther, kUses };  // as `USES` in usage.py
 
 struct Block {
-  Storage host;  // the same memory, for CPU kernels. Queued work may keep it past this block's end.
+  Storage host{};  // the same memory, for CPU kernels. Queued work may keep it past this block's end.
   int64_t bytes = 0;
   DeviceIndex device = -1;  // none, if pinned
   size_t home = 0;          // the caching allocator hands a freed block straight back to this queue

@@ -35,7 +35,7 @@ inline void set_made_up(const Tensor& tensor, bool is) {
 // What an operator's Meta kernel gives. A result that is an argument has that argument's number.
 struct Shapes {
   Stack results;
-  std::vector<int> arguments;
+  std::vector<int> arguments{};
   bool large = false;
 };
 

@@ -30,7 +30,7 @@ struct Frame {
 };
 
 struct Site {
-  Frame user, library, parallelism;  // the innermost of each
+  Frame user{}, library{}, parallelism{};  // the innermost of each
   bool in_backward = false, by_observer = false;
   auto operator<=>(const Site&) const = default;
 };

@@ -16,7 +16,7 @@ SOURCES = {path: ast.parse(path.read_text()) for path in sorted(ROOT.rglob("*.py
 INSIDE = [path for path in SOURCES if path.is_relative_to(ROOT / "_torch")]
 OUTSIDE = [path for path in SOURCES if path not in INSIDE]
 OF_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_replace", "_shutdown"}
-OF_PYTHON |= {"_bootstrap", "_exit_function", "_registry", "_target"}
+OF_PYTHON |= {"_bootstrap", "_exit_function", "_initializing", "_registry", "_target"}
 
 
 def is_private(name):
