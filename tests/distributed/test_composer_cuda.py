@@ -75,7 +75,7 @@ def test_hsdp_has_the_first_use_hazard_until_the_sync_fix(subject, schedule, rec
         check_training(subject, HSDP, toy.workload(HSDP, steps=1), backend="emulated", schedule=schedule)
         return [str(each.message) for each in recwarn if each.category is harness.GpuWarning]
 
-    both_calls = r"first use +all_reduce on \w+_replicate .*\n.*\n +in flight +reduce_scatter on \w+_shard"
+    both_calls = r"first use +all_reduce on \w+_replicate\n.*\n +in flight +reduce_scatter on \w+_shard"
     found = hazards(replace(subject, without=("warm_up",)))
     assert [text for text in found if re.search(both_calls, text) and "harness.warm_up(mesh)" in text], found
     assert hazards(subject) == []
