@@ -29,4 +29,5 @@ for step in range(int(latest.name[-2:]) if latest else 0, 30):
         for name, part in state.items():
             torch.save(part.state_dict(), folder / name)
         folder.rename(f"out/step-{step + 1}")
+dist.barrier()  # on gloo, a rank that exits straight after backward may abort
 dist.destroy_process_group()
