@@ -13,21 +13,22 @@ from torch.distributed.fsdp import fully_shard
 import harness
 
 
-def train_hsdp(steps=3):
+def train_hsdp(alike):
+    """`alike` leaves out what only GPUs get: the warm-up of NCCL's algorithms, and the foreach optimizer."""
     model = nn.Sequential(*(nn.Linear(64, 64, device=harness.device()) for _ in range(4)))
-    mesh = harness.build_mesh(harness.plan_mesh(4, replicate=2))
+    mesh = harness.build_mesh(harness.plan_mesh(4, replicate=2), warm_up=not alike)
     for module in [*model, model]:
         fully_shard(module, mesh=mesh)
-    optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(steps):
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False if alike else None)
+    for _ in range(3):
         model(torch.ones(8, 64, device=harness.device())).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
 
 
-def seconds(backend):
+def seconds(backend, alike):
     start = time.perf_counter()
-    harness.run(train_hsdp, world_size=4, backend=backend)
+    harness.run(train_hsdp, alike, world_size=4, backend=backend)
     return time.perf_counter() - start
 
 
@@ -64,10 +65,11 @@ def milliseconds_a_product(dtype):
 
 
 def emulating(full):
-    pairs = [(seconds("emulated"), seconds("gloo")) for _ in range(10)][1:]
-    emulated, gloo = map(statistics.median, zip(*pairs, strict=True))
-    print(f"a 4-rank HSDP test: {emulated:.2f} s emulated, {gloo:.2f} s on gloo")
-    yield meets("emulated / gloo", emulated / gloo, 1.3)
+    for alike, how in (False, "with each device's defaults"), (True, "with the same work on both"):
+        pairs = [(seconds("emulated", alike), seconds("gloo", alike)) for _ in range(10)][1:]
+        emulated, gloo = map(statistics.median, zip(*pairs, strict=True))
+        print(f"a 4-rank HSDP test {how}: {emulated:.2f} s emulated, {gloo:.2f} s on gloo")
+        yield meets("emulated / gloo", emulated / gloo, 1.3)
     alone = functools.partial(harness.run, world_size=1, timeout=600)
     pairs = [[alone(microseconds_an_op, backend=name)[0] for name in ("emulated", "gloo")] for _ in range(5)]
     emulated, cpu = map(statistics.median, zip(*pairs, strict=True))
