@@ -14,11 +14,13 @@ class Footprint(NamedTuple):
     entries: frozenset[str]  # that, and a file's contents
     listed: frozenset[str]
     moved: frozenset[str]  # all that is below it
+    replaced: frozenset[str]  # except these, which it had overwritten before
 
     def view(self, tree: Tree) -> frozenset[object]:
         seen: set[object] = set()
         for path, entry in tree.items():
-            if path in self.entries or isinstance(entry, Link) or _is_below(path, self.moved):
+            is_moved = _is_below(path, self.moved) and path not in self.replaced
+            if path in self.entries or isinstance(entry, Link) or is_moved:
                 seen.add((path, entry))  # a link is followed unseen
             elif path in self.there or path.rpartition("/")[0] in self.listed:
                 seen.add((path, entry == FOLDER))
@@ -33,12 +35,15 @@ def _is_below(path: str, folders: Iterable[str]) -> bool:
 
 def trace(events: Iterable[Event], folder: PurePath) -> tuple[Footprint, list[str]]:
     """Also gives the files that it read and had not written, wherever they are."""
-    there, folders, entries, listed, moved = sets = [set[str]() for _ in Footprint._fields]
+    there, folders, entries, listed, moved, replaced = sets = [set[str]() for _ in Footprint._fields]
     own: set[str] = set()
     read: dict[str, None] = {}
     for event in events:
         path, parent = event.path, event.path.rpartition("/")[0]
         if event.kind == "rename" and event.other not in own:
+            replaced |= {
+                each for each in own if _is_below(each, [event.other]) and not _is_below(each, moved)
+            }
             moved.add(event.other)
         if path in own:
             continue
@@ -53,7 +58,8 @@ def trace(events: Iterable[Event], folder: PurePath) -> tuple[Footprint, list[st
                 listed.add(path)
             case "create" | "truncate" | "reopen":
                 (there if event.number else folders).add(path)
-                own |= {path} if event.kind != "reopen" else set()
+                entries |= {path} if event.other == "updates" else set()
+                own |= {path} if event.kind != "reopen" and not event.other else set()
             case "rename":
                 folders.add(path)
                 listed.add(path)

@@ -3,7 +3,8 @@
 | Kind | `number` | `path`, `other` |
 |---|---|---|
 | check, native check | a `Found` | |
-| read, list, create, truncate, update, reopen | 1 with O_EXCL, or no O_CREAT | what was opened, and how |
+| read, list | | what was opened |
+| create, truncate, update, reopen | 1 with O_EXCL, or no O_CREAT | a file; "appends", "updates" or "" |
 | write, write in place | the size afterwards | |
 | mkdir, mkdir again, remove, failed, sync, lock, unlock | | |
 | rename, link, symlink | 1 if it replaced something | the new name, and its source |

@@ -57,9 +57,15 @@ def one_file(step):
 
 
 def from_one_file():
-    if not (out / "state").exists():
+    if "opens-to-add" in fault:  # which makes the file if it is missing, as a database does
+        out.mkdir(exist_ok=True)
+    elif not (out / "state").exists():
         return 0
-    step, state = torch.load(out / "state", map_location="cpu")
+    with (out / "state").open("a+b" if "opens-to-add" in fault else "rb") as file:
+        if "opens-to-add" in fault and not file.tell():
+            return 0
+        file.seek(0)
+        step, state = torch.load(file, map_location="cpu")
     restore(state)
     return step
 

@@ -25,6 +25,7 @@ def crash_test(job, *options):
     ("job", "options"),
     [
         ("one_file syncs", ["--power-loss"]),
+        pytest.param("one_file opens-to-add", ["--file-races=off"], marks=RARELY),
         pytest.param("shards", [], marks=RARELY),
         pytest.param("shards cleans", [], marks=RARELY),
         pytest.param("asynchronous", [], marks=RARELY),

@@ -71,11 +71,13 @@ static void note_opening(int descriptor, Path* path, int flags, const struct sta
   }
   int way = flags & O_APPEND ? APPENDS : flags & (O_TRUNC | O_EXCL) ? REPLACES : UPDATES;
   bool loses = before && before->st_size && (flags & O_TRUNC);
+  bool only_adds = way == APPENDS && (flags & O_ACCMODE) == O_WRONLY;
+  const char* keeps = flags & (O_TRUNC | O_EXCL) ? "" : only_adds ? "appends" : "updates";
   add(!before          ? "create"
       : loses          ? "truncate"
       : way == UPDATES ? "update"
                        : "reopen",
-      (flags & O_EXCL) || !(flags & O_CREAT), path->name, "");
+      (flags & O_EXCL) || !(flags & O_CREAT), path->name, keeps);
   if (is_small(descriptor) && (way != UPDATES || path->kept)) {
     opened[descriptor].once = way == APPENDS && !path->kept;
     opened[descriptor].way = (unsigned char)way;
