@@ -34,7 +34,7 @@ class Emulated(Nccl):
     def set_up(self, settings: RankSettings, tell: Callable[[Any], None]) -> None:
         from harness.emulation import peaks, process
         from harness.emulation.findings import Reporter
-        from harness.training.rank.observer import PROBES
+        from harness.training.rank import PROBES
         from harness.training.rules.memory import SteadyMemory
 
         PROBES[SteadyMemory.name] = peaks.holdings

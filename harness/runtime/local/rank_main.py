@@ -31,6 +31,7 @@ _UNSEEDED = torch.initial_seed()
 
 def prepare() -> None:
     """Do in the fork server what every rank would otherwise repeat."""
+    import_module("harness.training.rank.observer")
     fix_pipeline_greeting()
     compat.drop_what_a_new_world_drops()
 

@@ -34,7 +34,6 @@ from harness.runtime.local.wire import Channel, Outbox
 from harness.runtime.messages import Broke, Died, Done, Failed, FlightRecord, StateRequest, Stepped, Unhandled
 from harness.runtime.options import Options
 from harness.runtime.rank import exiting
-from harness.training.rank.observer import Observer
 from harness.training.snapshot import Unused, Wrapped
 
 current: "Agent | None" = None
@@ -66,11 +65,12 @@ class Agent:
             else None
         )
         self._examiner = Examiner(rank, recorder)
-        self._observer = (
-            Observer(rank, options.audit, options.recording, send, self._report_bug)
-            if options.audit or options.record
-            else None
-        )
+        self._observer = None
+        if options.audit or options.record:
+            # It brings FSDP and sympy, for which a launcher should not wait.
+            from harness.training.rank.observer import Observer
+
+            self._observer = Observer(rank, options.audit, options.recording, send, self._report_bug)
         self._interceptors: list[chain.Interceptor | None] = [
             recorder,
             Ordering(job, rank) if gate and shim.is_logging() else None,

@@ -19,7 +19,7 @@ from harness.intercept.chain import Interceptor, Use
 from harness.intercept.signatures import OPS
 from harness.training import Request
 from harness.training.keys import ROUNDED, UPDATED, WORKING, Key
-from harness.training.rank import tensors
+from harness.training.rank import PROBES, tensors
 from harness.training.rank.loaders import Loaders
 from harness.training.rank.models import Models
 from harness.training.rank.samples import Call, Samples
@@ -29,8 +29,6 @@ from harness.training.rank.traffic import PASSING, SPREADING, SUMMING, Traffic
 from harness.training.rank.writer import Writer
 from harness.training.ranksets import Ranks
 from harness.training.snapshot import Mark, Snapshot
-
-PROBES: dict[str, Callable[[], Any]] = {}  # by rule, what it measures for itself after each step
 
 _MOST_CALLS = 1024  # of one step
 _ROUNDED_VALUES = 4096  # of a master copy
