@@ -50,7 +50,7 @@ def attaching(full):
     yield meets("added by attach", 100 * (statistics.median(on / off for on, off in pairs) - 1), 2, "%")
 
 
-def polling(full):
+def percent_of_a_core():
     """The store's share of a core while 4,096 ranks poll it, each through a client of its own."""
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     serve = (
@@ -72,7 +72,18 @@ def polling(full):
         assert not any(board.lost for board in boards)
         server.communicate(b"\n")
     print(f"{RANKS} ranks ask the store {5 * RANKS / taken:.0f} times a second")
-    yield meets("of one core, in the store", 100 * used / taken, 5, "%")
+    print(100 * used / taken)
+
+
+def polling(full):
+    # torch would ask DNS for the name of each connection, and a lost answer costs 5 s.
+    quietly = os.environ | {"RES_OPTIONS": "attempts:0", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    command = sys.executable, "-c", "import stalls; stalls.percent_of_a_core()"
+    rate, used = subprocess.check_output(
+        command, cwd=Path(__file__).parent, env=quietly, text=True
+    ).splitlines()
+    print(rate)
+    yield meets("of one core, in the store", float(used), 5, "%")
 
 
 def measured(*command):
