@@ -59,7 +59,7 @@ def trace(events: Iterable[Event], folder: PurePath) -> tuple[Footprint, list[st
             case "create" | "truncate" | "reopen":
                 (there if event.number else folders).add(path)
                 entries |= {path} if event.other == "updates" else set()
-                own |= {path} if event.kind != "reopen" and not event.other else set()
+                own |= set() if event.other else {path}
             case "rename":
                 folders.add(path)
                 listed.add(path)

@@ -25,7 +25,8 @@ PUBLISH = "rename", "/out/step-2", "/out/new"
         ([("create", "/out/new/model", "appends"), READ], True),
         ([PUBLISH], True),
         ([("truncate", "/out/new/optimizer"), PUBLISH], True),
-        ([("reopen", "/out/new/model"), PUBLISH], True),
+        ([("reopen", "/out/new/model", "appends"), PUBLISH], True),
+        ([("reopen", "/out/new/model"), PUBLISH], False),
         ([PUBLISH, ("mkdir", "/out/new"), SAVE, ("rename", "/out/step-3", "/out/new")], True),
     ],
 )
