@@ -104,6 +104,7 @@ def is_keeping() -> bool:
 def log_python_stacks() -> None:
     number = signal.SIGRTMAX - 2
     faulthandler.register(number, _loaded().mesh_harness_stacks_by(number), all_threads=False)
+    _loaded().mesh_harness_stacks_registered()
 
 
 def note(kind: str, number: int = 0, name: str = "", other: str = "") -> None:

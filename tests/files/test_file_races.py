@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import signal
 import subprocess
 import threading
 import time
@@ -74,6 +75,14 @@ def both_write():
     Path("config.json").write_text("{}")  # <-
 
 
+def both_write_after_resetting_signals():
+    """As Lightning does after `fit`."""
+    for number in range(signal.SIGRTMIN, signal.SIGRTMAX + 1):
+        signal.signal(number, signal.SIG_DFL)
+    in_turn()
+    Path("config.json").write_text("{}")  # <-
+
+
 def checks_and_then_makes():
     in_turn()
     if not Path("out").exists():  # <-
@@ -125,6 +134,7 @@ RACY = [
     reads_before_safetensors_has_made_it,
     saves_into_anothers_folder,
     both_write,
+    both_write_after_resetting_signals,
     checks_and_then_makes,
     removes_what_another_reads,
     only_queues_a_collective,

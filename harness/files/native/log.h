@@ -6,6 +6,7 @@
 
 static pid_t process;
 static int log_file = -1, stack_file = -1, stack_signal, looks;
+static sighandler_t write_stack;
 static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
 static char stack[1 << 15];
 
@@ -25,15 +26,18 @@ static void open_log(void) {
   log_file = moved_high(open(name, O_WRONLY | O_APPEND | O_CLOEXEC));
 }
 
+static void do_nothing(int number) { (void)number; }
+
+static sighandler_t handler_of(int number) {
+  struct sigaction action;
+  return sigaction(number, NULL, &action) < 0 ? do_nothing : action.sa_handler;
+}
+
 // Python's faulthandler writes a thread's stack without the GIL, which native code may not have.
+// Its handler is called, not raised: Lightning resets every signal, and this one would then kill.
 static void take_stack(void) {
-  sigset_t only, before;
-  sigemptyset(&only);
-  sigaddset(&only, stack_signal);
-  if (lseek(stack_file, 0, SEEK_SET) < 0) return;
-  pthread_sigmask(SIG_UNBLOCK, &only, &before);
-  raise(stack_signal);
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  if (handler_of(stack_signal) == do_nothing || lseek(stack_file, 0, SEEK_SET) < 0) return;
+  write_stack(stack_signal);
   size_t written = (size_t)lseek(stack_file, 0, SEEK_CUR);
   ssize_t length = pread(stack_file, stack, written < sizeof stack ? written : sizeof stack - 1, 0);
   stack[length < 0 ? 0 : length] = 0;
@@ -46,7 +50,7 @@ static void begin(int how) {
   inside = true;
   pthread_mutex_lock(&turn);
   *stack = 0;
-  if ((how & WITH_STACK) && stack_signal) take_stack();
+  if ((how & WITH_STACK) && write_stack) take_stack();
   while ((how & ALONE) && flock(log_file, LOCK_EX) < 0 && errno == EINTR) continue;
 }
 
@@ -116,8 +120,6 @@ static void start_log(void) {
   mesh_harness_note("born", getppid(), "", "");
 }
 
-static void do_nothing(int number) { (void)number; }
-
 // Gives the descriptor for `faulthandler.register`.
 EXPORT int mesh_harness_stacks_by(int number) {
   if (stack_file < 0) {
@@ -126,4 +128,8 @@ EXPORT int mesh_harness_stacks_by(int number) {
     stack_signal = number;
   }
   return stack_file;
+}
+
+EXPORT void mesh_harness_stacks_registered(void) {
+  if (!write_stack) write_stack = handler_of(stack_signal);
 }
