@@ -26,6 +26,8 @@ from harness.hangs.records import Doing, Queued, RankState, ThreadState, call_of
 # Libraries' service loops, as (module, function). They make no calls, and progress bars wake nobody either.
 _PROGRESS_BARS = {("tqdm._monitor", "run"), ("rich.live", "run"), ("rich.progress", "run")}
 _SERVICES = {
+    ("lightning.fabric.strategies.launchers.subprocess_script", "run"),
+    ("lightning_fabric.strategies.launchers.subprocess_script", "run"),
     ("logging.handlers", "_monitor"),
     ("multiprocessing.queues", "_feed"),
     ("multiprocessing.resource_sharer", "_serve"),
