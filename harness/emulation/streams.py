@@ -11,6 +11,8 @@ CUDA = 1  # as a number of c10::DeviceType
 
 
 def index_of(device: Any = None) -> int:
+    if isinstance(device, torch.cuda.device):
+        device = device.idx
     found = device if device is None or isinstance(device, int) else torch.device(device).index
     return int(native.current_device() if found is None or found < 0 else found)
 

@@ -135,7 +135,8 @@ def test_an_external_stream_is_the_stream_of_its_handle():
     side.synchronize()
     assert doubled.tolist() == [2, 2]
     torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
-    assert torch.cuda.ExternalStream(handle.value).cuda_stream == handle.value != side.cuda_stream
+    external = torch.cuda.ExternalStream(handle.value, torch.cuda.device(side.device))
+    assert external.cuda_stream == handle.value != side.cuda_stream and external.device == side.device
 
 
 def test_an_fft_takes_an_expanded_input():
