@@ -5,12 +5,11 @@ from pathlib import Path
 
 import torch
 
-from harness._util import places
+from harness._util import known_races, places
 from harness._util.calls import group_label
 from harness._util.errors import Finding, GpuWarning, StreamRace
-from harness._util.frames import Origin, Role, origin, roles_of, show_site
+from harness._util.frames import Frame, Origin, Role, origin, roles_of, show_site
 from harness._util.wording import spans
-from harness.emulation import known_races
 from harness.emulation.devices import OWN_GPU_FIX
 from harness.emulation.runtime import Access, Author, Collective, Line, Listener
 
@@ -55,15 +54,13 @@ class Reporter(Listener):
         if any(places.matches(self._ignored, file, line) for file, line, _ in frames):
             return
         what, fix = _explain(earlier, later)
-        if not (known := known_races.find(earlier, later)):
+        if not (known := known_races.find(known_races.ON_STREAMS, _in_libraries(earlier.line, later.line))):
             detail = "\n".join([*_side(earlier), *_side(later), "", fix])
             self._tell(
                 Finding(StreamRace if self._races == "error" else GpuWarning, "StreamRace", what, detail)
             )
         elif self._is_news(known[0]):
-            race, site = known
-            detail = f"  {show_site(site)[0]}\n\n{race.cause} Your code cannot fix it, so it is no error."
-            self._tell(Finding(GpuWarning, f"A known race in {race.library}", what, detail))
+            self._tell(known[0].finding(what, known[1]))
 
     def stray(self, device: int, line: Line) -> None:
         if self._is_news(device):
@@ -88,6 +85,12 @@ class Reporter(Listener):
 
     def remark(self, text: str) -> None:
         self._tell(Finding(GpuWarning, "A note", text, ""))
+
+
+def _in_libraries(earlier: Line, later: Line) -> list[Frame]:
+    """torch is not to blame for failing to wait for the user's own stream."""
+    inner = earlier.library, later.library, earlier.parallelism, earlier.parallelism and later.parallelism
+    return [(code.co_filename, line, code.co_name) for code, line in filter(None, inner)]
 
 
 def _explain(earlier: Access, later: Access) -> tuple[str, str]:

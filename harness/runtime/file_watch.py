@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from harness._util import places
+from harness._util import known_races, places
 from harness._util.errors import FileRace, Finding, GpuWarning
 from harness.files import report
 from harness.files.events import Log
@@ -41,5 +41,8 @@ class FileWatch:
         lines = frozenset(report.lines_of(side.stack) for side in (race.earlier, race.later))
         if any(places.matches(self._options.ignore_race, *frame[:2]) for side in lines for frame in side):
             return None
+        what, detail = report.words(race, ranks)
+        if known := known_races.find(known_races.ON_FILES, (side[0] for side in lines if side)):
+            return self._told.setdefault(known[0], known[0].finding(what, known[1]))
         kind = FileRace if self._options.file_races == "error" else GpuWarning
-        return self._told.setdefault(lines, Finding(kind, "FileRace", *report.words(race, ranks)))
+        return self._told.setdefault(lines, Finding(kind, "FileRace", what, detail))

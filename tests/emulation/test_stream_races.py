@@ -1,5 +1,6 @@
 """Each kind of race is reported with both lines, and none is once the fix is applied."""
 
+import functools
 import re
 import warnings
 from importlib import metadata
@@ -205,6 +206,22 @@ def test_a_known_race_is_one_warning_at_the_librarys_line(ranks, version, functi
     else:
         with pytest.raises(harness.StreamRace):
             ranks.run(program, **EMULATED)
+
+
+def test_fsdp1s_write_back_of_gradients_is_a_known_race(ranks):
+    def program():
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        layers = [torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)).cuda() for _ in range(2)]
+        wrap = functools.partial(FullyShardedDataParallel, use_orig_params=True)
+        model = wrap(torch.nn.Sequential(*map(wrap, layers)))
+        optimizer = torch.optim.SGD([layer[0].weight for layer in layers])
+        for _ in range(3):
+            model(torch.ones(2, 8, device="cuda")).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    with pytest.warns(harness.GpuWarning, match=r"(?s)known race in FSDP1.*_writeback_tensor"):
+        ranks.run(program, backend="emulated")
 
 
 def test_with_no_frame_of_the_users_a_librarys_line_is_named(ranks):

@@ -8,7 +8,9 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import safetensors.torch
@@ -237,3 +239,25 @@ def test_a_race_can_be_a_warning_be_ignored_or_be_off():
     assert harness.run(both_write, ignore_race=marked_places(both_write)) == [None, None]
     with pytest.raises(harness.FileRace):
         harness.run(both_write, ignore_race=marked_places(reads_too_soon))
+
+
+@pytest.mark.parametrize(
+    ("function", "is_known"), [("download_checkpoint", True), ("save_checkpoint", False)]
+)
+def test_a_known_race_is_one_warning_at_the_librarys_line(function, is_known, monkeypatch):
+    def program():
+        source = f"def {function}():\n  with open('state.pt', 'w') as file: file.write('1')"
+        exec(compile(source, "/site-packages/composer/utils/checkpoint.py", "exec"), names := {})
+        names[function]()
+
+    real = metadata.distributions
+    monkeypatch.setattr(
+        metadata, "distributions", lambda **kw: [SimpleNamespace(version="0.32.1")] if kw else real()
+    )
+    if is_known:
+        with pytest.warns(harness.GpuWarning, match=r"(?s)known race in Composer.*checkpoint.py:2") as warned:
+            harness.run(program)
+        assert len(warned) == 1
+    else:
+        with pytest.raises(harness.FileRace):
+            harness.run(program)
