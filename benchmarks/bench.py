@@ -152,11 +152,14 @@ def on_and_off(measure, **switched_off):
 
 
 def watching(full):
-    on, off = on_and_off(functools.partial(seconds, train, 5, world_size=4), watch=False)
+    # The watch on files would keep the hooks in place on both sides.
+    on, off = on_and_off(functools.partial(seconds, train, 5, world_size=4, file_races="off"), watch=False)
     print(f"an FSDP2 training test: {on:.3f} s watched, {off:.3f} s not")
     yield meets("added by the watch", 100 * (on / off - 1), 10, "%")
     for size in 1, 2:  # with more ranks than cores, each would also wait out its peers' overhead
-        timed = functools.partial(harness.run, microseconds_a_collective, world_size=size, backend="gloo")
+        timed = functools.partial(
+            harness.run, microseconds_a_collective, world_size=size, backend="gloo", file_races="off"
+        )
         ways = (None, False), (empty_hook, False), (noting_hook, False), (None, True)
         rounds = [[timed(hook, watch=watch)[0] for hook, watch in ways] for _ in range(PAIRS)]
         bare = statistics.median(times[0] for times in rounds)
