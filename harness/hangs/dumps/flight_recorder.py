@@ -21,8 +21,6 @@ MOST_RANKS = 2**20
 
 _MESSAGE = re.compile(r"(send|recv) (\d+)(?:->|<-)(\d+)")
 _MAKES_A_BATCH = "batch_isend_irecv"
-_FINISHED = End.FINISHED  # an enum's attribute is slow, and this is wanted for each entry
-_SHARED_BY_A_BATCH = "process_group", "collective_seq_id", "p2p_seq_id"
 
 
 class _Status(NamedTuple):
@@ -37,12 +35,16 @@ def history_of(
     if "version" not in dump:
         raise ValueError("it has no version, as every dump does")
     reader = _Reader(dump, rank, known)
-    numbers = [name for name in _SHARED_BY_A_BATCH if all(name in each for each in reader.entries[:1])]
-    for _, alike in groupby(reader.entries, key=itemgetter(*numbers)):
-        reader.add([*alike])
+    for _, alike in groupby(reader.entries, key=_numbers):
+        reader.add(list(alike))
     if known is None:
         reader.add_statuses()
     return reader.history
+
+
+def _numbers(entry: Entry) -> tuple[Any, ...]:
+    """The entries of a batch share these."""
+    return entry["process_group"], entry["collective_seq_id"], entry.get("p2p_seq_id")
 
 
 class _Reader:
@@ -92,21 +94,19 @@ class _Reader:
         if self._known is not None and name not in self._known:
             return
         backend, _, title = last["profiling_name"].partition(":")
-        members, end = self._groups.get(name), _FINISHED
+        members, end = self._groups.get(name), _end(last)
         key = self._keys.get((name, backend)) or self._keys.setdefault(
             (name, backend), lane_key(name, backend, members)
         )
-        if last["state"] != "completed":
-            end = _end(last)
-            if end is End.UNFINISHED and title != BATCH and self._has_lost_its_end(batch):
-                end = End.FINISHED
+        if end is End.UNFINISHED and title != BATCH and self._has_lost_its_end(batch):
+            end = End.FINISHED
         if last.get("p2p_seq_id"):
             self.history.with_messages.add(key)
         if not last.get("is_p2p"):
             position, lane = int(last["collective_seq_id"]), self.history.lanes.get(key)
             if lane is None or position != lane.first + len(lane.shapes):  # as when a group is made anew
                 lane = self.history.lanes[key] = _lane(description, members, backend, position)
-            lane.add(self._shapes.of(last, title, len(batch) == 1), last["record_id"] + 1, end)
+            lane.add(self._shapes.of(last, title, is_sized=len(batch) == 1), last["record_id"] + 1, end)
         elif members and (self._is_whole or end is not End.FINISHED):
             # A batch that still lacks its own entry is being made, so the host is not yet held by it.
             is_being_made = (
