@@ -77,6 +77,34 @@ def test_each_job_of_a_command_is_judged_by_itself_and_a_swallowed_fault_still_f
         assert job["fault"]["report"] in done.stdout
 
 
+LATE = """\
+import multiprocessing, os, sys, torch, torch.distributed as dist
+
+def train(rank, turn):
+    turn.wait()
+    dist.init_process_group("nccl", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+    if rank == 0 and sys.argv[1] == "hang":
+        dist.all_reduce(torch.ones(4, device="cuda"))
+
+turns = [multiprocessing.Event() for rank in range(2)]
+ranks = [multiprocessing.get_context("fork").Process(target=train, args=each) for each in enumerate(turns)]
+for process in ranks:
+    process.start()
+for rank in 1, 0:
+    turns[rank].set()
+    ranks[rank].join()
+"""
+
+
+@pytest.mark.parametrize(("fault", "verdict"), [("hang", "Deadlock"), ("none", None)])
+def test_a_rank_that_comes_after_its_peer_has_ended_is_of_the_same_job(script, fault, verdict):
+    script.write_text(LATE)
+    done = mesh_harness("exec", "--report=r.json", "--timeout=60", "--", "python", script, fault)
+    (job,) = json.loads(Path("r.json").read_text())["jobs"]
+    assert (job["ranks"], job["fault"] and job["fault"]["kind"]) == (2, verdict), done.stdout
+    assert done.returncode == (1 if verdict else 0)
+
+
 def test_spawned_ranks_pass_and_the_commands_own_status_is_passed_on():
     done = mesh_harness("exec", "--report=r.xml", "--", "sh", "-c", "python train.py spawn ''; exit 7")
     assert done.returncode == 7, done.stdout
