@@ -19,10 +19,18 @@ class Key(NamedTuple):
     """One of the above, where a state's ends in its entry's name."""
     name: str
 
+    def is_of(self, kind: str) -> bool:
+        return self.kind.startswith(STATE) if kind == STATE else self.kind == kind
+
     def __str__(self) -> str:
+        if not self.name:
+            return f"the {self.kind}"
         if self.kind == OUTSIDE:
             return f"the copy of {self.name} that no optimizer holds"
         return f"the {self.kind} {'' if self.kind in (WEIGHT, UPDATED, BUFFER) else 'of '}{self.name}"
+
+
+LOSS, NORM = Key("mean loss", ""), Key("gradient norm", "")
 
 
 def name_setting(name: str) -> str:

@@ -24,6 +24,11 @@ class Piece(NamedTuple):
     block: Box = ()
     """The part that TP gave this rank, if FSDP1 then flattened it. `box` counts within it."""
 
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """The same on ranks that hold the same part."""
+        return self[2:]
+
     def within(self, whole: Array) -> Array:
         """This piece's part of a whole tensor."""
         block = _cut(whole, self.block)
@@ -56,8 +61,3 @@ def join(pieces: Sequence[Piece]) -> Array:
         piece.write_into(terms[piece.term])
     first, *rest = terms.values()
     return np.asarray(sum(rest, first))
-
-
-def assemble(by_rank: Sequence[Pieces]) -> dict[Key, Array]:
-    keys = dict.fromkeys(key for pieces in by_rank for key in pieces)
-    return {key: join([pieces[key] for pieces in by_rank if key in pieces]) for key in keys}

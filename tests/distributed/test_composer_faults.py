@@ -199,7 +199,12 @@ class TestThePatch:
 
     def test_every_rank_starts_from_the_weights_of_rank0(self, subject):
         workload = toy.workload(HSDP, seed=None)
-        records = launch(subject, HSDP, lambda: DrivenRun(subject, HSDP, workload).captured)
-        for record in records:
-            for key, piece in record.start.tensors.items():
-                assert piece.same_bits(piece.within(records[0].built[key].values)), key
+
+        def start():
+            driven = DrivenRun(subject, HSDP, workload)
+            return driven.built, driven.noted[0].pieces
+
+        built, started = zip(*launch(subject, HSDP, start), strict=True)
+        for pieces in started:
+            for key, piece in pieces.items():
+                assert piece.same_bits(piece.within(built[0][key].values)), key

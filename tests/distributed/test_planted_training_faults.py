@@ -157,7 +157,7 @@ TRAINING_FAULTS = {
     "a dropped replicate axis": (
         HSDP,
         {"parallelize": lambda model, mesh: shard(model, mesh[SHARD])},
-        r"replicas of the gradient of first.weight differ .*: ranks 2, 3 against ranks 0, 1.\nIt is not",
+        r"replicas of the gradient of first.weight differ \(rank 0: .*; rank 2: .*\nIt was not reduced",
     ),
     "swapped axes": (
         HSDP,
@@ -184,7 +184,7 @@ TRAINING_FAULTS = {
     "unequal initial replicas": (
         REPLICAS,
         {"seed": None},
-        r"Before the first step, replicas of the weight first.weight differ .*: rank 1 against rank 0",
+        r"Before the first step, replicas of the weight first.weight differ \(rank 0: .*; rank 1: ",
     ),
     "weights that sharding changes": (FLAT, {"parallelize": initialising_again}, "Sharding must not change"),
     "an optimizer on stale parameters": (
@@ -234,7 +234,7 @@ TRAINING_FAULTS = {
     "tensor-parallel ranks with their own masks": (
         plan_mesh(2, tensor=2),
         {"model": lambda: Net(nn.Dropout()), "parallelize": last_layer_split(seed_of=dist.get_rank)},
-        "must draw the same mask",
+        "These are tensor-parallel ranks.* dropout with a different seed on each",
     ),
     "a layer that mixes samples": (
         FLAT,

@@ -1,57 +1,53 @@
-"""What a rank has noted of a driven run."""
+"""A driven run as all of its ranks have noted it, in the forms that the rules and the comparison take."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from harness.training.pieces import Pieces, join
-
-
-@dataclass
-class State:
-    tensors: Pieces
-    values: dict[str, Any]
-    """The optimizer's settings, the scheduler's state and the modules' extra state, named in prose."""
-    steps_done: int
-    rng: dict[str, Any]
+from harness.training.layout import Layout
+from harness.training.pieces import Pieces
+from harness.training.rules.rule import Fault, TeamRule, TeamStep
+from harness.training.snapshot import Snapshot
+from harness.training.update import Update
 
 
-@dataclass
-class CapturedStep:
-    loss: float
-    gradients: Pieces
-    norm: float | None = None
-    clipped: Pieces = field(default_factory=dict)
-    after: State = field(default_factory=lambda: State({}, {}, 0, {}))
+class Noted(NamedTuple):
+    """By one rank, at the start or after a step."""
 
-
-@dataclass
-class Captured:
-    built: Pieces
-    """The model before the subject saw it."""
-    start: State
-    held_elsewhere: set[str]
+    snapshot: Snapshot
+    pieces: Pieces
+    facts: dict[str, Any]
+    elsewhere: set[str]
     """The parameters whose gradient or optimizer state FSDP1 or ZeRO has given wholly to other ranks."""
-    steps: list[CapturedStep] = field(default_factory=list)
-
-    @property
-    def states(self) -> list[State]:
-        return [self.start, *(step.after for step in self.steps)]
-
-    def _all_pieces(self) -> Iterator[Pieces]:
-        yield self.start.tensors
-        for step in self.steps:
-            yield from (step.gradients, step.clipped, step.after.tensors)
 
 
-def settled(records: Sequence[Captured]) -> list[Captured]:
-    """Finish the sums that ranks have put off, and give them empty pieces of what is held elsewhere."""
-    for by_rank in zip(*(record._all_pieces() for record in records), strict=False):
-        for key in dict.fromkeys(key for pieces in by_rank for key in pieces):
-            held = [pieces[key] for pieces in by_rank if key in pieces]
-            for record, pieces in zip(records, by_rank, strict=True):
-                if key not in pieces and key.name in record.held_elsewhere:
-                    pieces[key] = held[0]._replace(values=held[0].values.reshape(-1)[:0], box=((0, 0),))
-                elif (piece := pieces.get(key)) and piece.term:
-                    pieces[key] = piece._replace(values=piece.within(join(held)), term=())
-    return list(records)
+def put_together(name: str, by_rank: Sequence[Pieces]) -> Update:
+    update = Update(name)
+    for key in dict.fromkeys(key for pieces in by_rank for key in pieces):
+        update.add(key, {rank: pieces[key] for rank, pieces in enumerate(by_rank) if key in pieces})
+    return update
+
+
+class Captured:
+    """Steps are counted from the start of training, even if this run began at a checkpoint."""
+
+    def __init__(self, by_rank: Sequence[Sequence[Noted]]) -> None:
+        self.start = by_rank[0][0].snapshot.step
+        self._noted = dict(enumerate(zip(*by_rank, strict=False), self.start))
+        self.end = max(self._noted)
+
+    def after(self, step: int, name: str = "the mesh") -> Update:
+        noted = dict(enumerate(self._noted[step]))
+        update = put_together(name, [each.pieces for each in noted.values()])
+        update.facts = {rank: each.facts for rank, each in noted.items()}
+        for key, pieces in update.pieces.items():
+            update.lacking[key] = {
+                rank for rank in noted.keys() - pieces if key.name not in noted[rank].elsewhere
+            }
+        return update
+
+    def fault(self, step: int, *rules: type[TeamRule], exact: bool) -> Fault | None:
+        """Unless `exact`, tensor-parallel ranks may round what they each work out in their own way."""
+        snapshots, layout = {rank: each.snapshot for rank, each in enumerate(self._noted[step])}, Layout()
+        layout.learn(snapshots)
+        faults = [fault for rule in rules for fault in rule().step(TeamStep(snapshots, layout, exact))]
+        return min(faults, key=lambda fault: fault.is_effect, default=None)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from harness._util.errors import RankDied, RunError
-from harness.training.checks.captured import Captured, settled
+from harness.training.checks.captured import Captured, Noted
 from harness.training.checks.checkpoints import Saved, finish, new_checkpoint, plain_errors
 from harness.training.checks.drive import DrivenRun, launch
 from harness.training.checks.states import state_problems
@@ -73,19 +73,18 @@ def _try_loading(saved: Saved, checkpoint: Checkpoint, situation: str) -> str | 
     __tracebackhide__ = True
     subject, plan, workload = saved.subject, saved.plan, saved.workload
 
-    def load() -> Captured:
+    def load() -> list[Noted]:
         with plain_errors():
-            return DrivenRun(subject, plan, workload, checkpoint).captured
+            return DrivenRun(subject, plan, workload, checkpoint).noted
 
     try:
-        records = launch(subject, plan, load, **saved.options)
+        run = Captured(launch(subject, plan, load, **saved.options))
     except RunError as verdict:
         raise AssertionError(
             f"{situation}, loading hangs or crashes, and raises no error.\n\n{verdict}"
         ) from None
     except Exception as error:
         return f"{type(error).__name__}: {error}"
-    states = [record.start for record in settled(records)]
-    if problem := next(state_problems(states, saved.state_at(checkpoint.step), own_buffers=False), None):
+    for problem in state_problems(run.after(run.start), saved.after(checkpoint.step), own_buffers=False):
         raise AssertionError(f"{situation}, loading raises no error, but {problem}")
     return None

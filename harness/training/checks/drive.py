@@ -14,8 +14,8 @@ from harness.mesh.build import device
 from harness.mesh.plan import REPLICATE, SHARD, MeshPlan
 from harness.runtime.api import run
 from harness.training.checks import structure
-from harness.training.checks.capture import Capture, model_pieces
-from harness.training.checks.captured import Captured
+from harness.training.checks.capture import Capture, model_shards
+from harness.training.checks.captured import Noted
 from harness.training.checks.loop import data_parallel_size, map_tensors, part_of
 from harness.training.checks.subject import Checkpoint, Subject, Workload
 from harness.training.checks.unset import marking_new_memory, unset_problems
@@ -85,7 +85,8 @@ class DrivenRun:
         model = build(workload)
         if checkpoint:
             _scramble(model)
-        built, ties = model_pieces(model), structure.ties_of(model)
+        self.built = {key: shard.piece() for key, shard in model_shards(model).items()}
+        ties = structure.ties_of(model)
         with marking_new_memory():
             run = self.run = subject.start(plan, workload, model, checkpoint)
         # A wrapper of the user's own adds a prefix to the names.
@@ -106,12 +107,12 @@ class DrivenRun:
         )
         if not checkpoint:
             _move_rng_apart(index)
-        self._capture = Capture(run, wrapped, built, clips=workload.max_grad_norm is not None)
-        self.captured = self._capture.captured
+        self._capture = Capture(run, wrapped, plan, clips=workload.max_grad_norm is not None)
+        self.noted = self._capture.noted
 
-    def train(self, until: int | None = None) -> Captured:
+    def train(self, until: int | None = None) -> list[Noted]:
         self.run.train(self._batches, len(self._batches) if until is None else until, self._capture)
-        return self.captured
+        return self.noted
 
 
 def _move_rng_apart(index: int) -> None:

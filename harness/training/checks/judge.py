@@ -1,66 +1,57 @@
-"""How captured steps differ from one process, in words. It starts no ranks and drives no loop."""
+"""How captured steps break the audit's rules or differ from one process. It starts no ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
-
 from harness.mesh.build import device
-from harness.mesh.plan import TENSOR, MeshPlan
-from harness.training.checks.captured import Captured, CapturedStep, State
+from harness.mesh.plan import REPLICATE, SHARD, TENSOR, MeshPlan
+from harness.training.checks.captured import Captured
 from harness.training.checks.drive import data_index
 from harness.training.checks.dropout import without_dropout
 from harness.training.checks.loop import data_parallel_size
-from harness.training.checks.one_process import FACTOR, LOSS, OneProcess
+from harness.training.checks.one_process import FACTOR, Expected, OneProcess
 from harness.training.checks.subject import Workload
-from harness.training.compare.expected import (
-    Expected,
-    differences,
-    exactly,
-    likely_factors,
-    plain_factor,
-    unequal_replicas,
+from harness.training.compare.factors import common_factor, name_factor
+from harness.training.compare.pair import Pair
+from harness.training.keys import BUFFER, CLIPPED, GRADIENT, LOSS, NORM, STATE, WEIGHT, Key
+from harness.training.rules import REPLICA_RULES
+from harness.training.update import Update
+
+_OWN_SEEDS = (
+    "The ranks built different models, and nothing made them equal. Broadcast rank 0's, or build it from "
+    "one seed on every rank (seed=0 does so here)."
 )
-from harness.training.compare.factors import common_factor
-from harness.training.keys import BUFFER, GRADIENT, Key
-from harness.training.pieces import Array, Pieces, assemble
+_ONE_SEED = (
+    "Every rank had the same seed, so it depends on the rank in another way, such as an initialisation "
+    "after sharding. Broadcast rank 0's."
+)
+_SAME_DRAWS = (
+    "\nOne process drew the same random numbers as the ranks. Look for activation checkpointing that does "
+    "not keep the RNG state."
+)
+_SPLIT_MATTERS = (
+    "\nOne process gets the same gradients if it splits the batch as the ranks do, so the sharding is sound. "
+    "Look for a loss that is not a mean over equal numbers of samples, or a layer that mixes samples."
+)
 
-_ONE = "one process"
 
-
-def start_problems(records: Sequence[Captured], plan: MeshPlan, workload: Workload) -> Iterator[str]:
-    start, built = [record.start.tensors for record in records], [record.built for record in records]
-    for problem in unequal_replicas(start, plan, across_tp=True):
-        if workload.seed is None:
-            why = (
-                "The ranks built different models, and nothing made them equal. Broadcast rank 0's, or "
-                "build it from one seed on every rank (seed=0 does so here)."
-            )
-        else:
-            why = (
-                "Every rank had the same seed, so it depends on the rank in another way, such as an "
-                "initialisation after sharding. Broadcast rank 0's."
-            )
-        yield f"Before the first step, {problem}\n{why}"
-    agreed = {
-        key: expected
-        for key, expected in exactly(built).items()
-        if all(pieces[key].same_bits(expected.values) for pieces in built if key in pieces)
-        and all(
-            pieces[key].dtype == built[0][key].dtype for pieces in start if key in pieces and key in built[0]
-        )
-    }
-    for problem in differences(_only(start, agreed), agreed, "the model as it was built"):
-        yield f"Before the first step, {problem}\nSharding must not change the values."
+def start_problems(run: Captured, built: Update, workload: Workload) -> Iterator[str]:
+    if fault := run.fault(run.start, *REPLICA_RULES, exact=True):
+        yield f"{fault}\n{_OWN_SEEDS if workload.seed is None else _ONE_SEED}"
+    pair = Pair(built, start := run.after(run.start))
+    for key in (key for key in built.tensors if key not in built.others):
+        is_cast = key in start.tensors and start.dtype(key) != built.dtype(key)
+        if not is_cast and (fact := pair.difference(key, 0)):
+            yield f"{fact}\nSharding must not change the values."
 
 
 @dataclass(frozen=True)
 class Judge:
     DRAWS: ClassVar[str] = "the model draws random numbers"
 
-    records: Sequence[Captured]
+    run: Captured
     plan: MeshPlan
     workload: Workload
     dropout: bool = True
@@ -74,18 +65,16 @@ class Judge:
             return next(self._problems(), None)
 
     def _problems(self) -> Iterator[str]:
-        one, first = OneProcess(self.workload), self.records[0].start.steps_done
-        one.resume(assemble([record.start.tensors for record in self.records]), first)
-        for index, batch in enumerate(self.workload.batches[first:]):
-            if short := [rank for rank, record in enumerate(self.records) if len(record.steps) <= index]:
-                yield f"Step {first + index + 1} was never taken on rank {short[0]}."
-            before = [record.states[index] for record in self.records]
-            state = assemble([each.tensors for each in before])
-            if (draws := one.draws(state, batch)) and self.only_if_steady:
+        one, start = OneProcess(self.workload), self.run.start
+        one.resume((before := self.run.after(start)).tensors, start)
+        for step, batch in enumerate(self.workload.batches[start:], start + 1):
+            if step > self.run.end:
+                yield f"Step {step} was never taken."
+            if (draws := one.draws(before.tensors, batch)) and self.only_if_steady:
                 yield self.DRAWS
-            steps = [record.steps[index] for record in self.records]
-            for problem in self._one_step(one, state, before, batch, steps, draws):
-                yield f"At step {first + index + 1} on {self.plan}, {problem}"
+            for problem in self._one_step(one, step, before, after := self.run.after(step), batch, draws):
+                yield f"At step {step} on {self.plan}, {problem}"
+            before = after
 
     def _can_replay(self) -> bool:
         """Which numbers a mask takes depends on its shape, and on a GPU on its dtype too."""
@@ -93,93 +82,66 @@ class Judge:
         return (self.plan.degree(TENSOR) or 1) == 1 and not coarse
 
     def _one_step(
-        self,
-        one: OneProcess,
-        state: dict[Key, Array],
-        before: list[State],
-        batch: Any,
-        steps: list[CapturedStep],
-        draws: bool,
+        self, one: OneProcess, step: int, before: Update, after: Update, batch: Any, draws: bool
     ) -> Iterator[str]:
-        plan, workload = self.plan, self.workload
-        factors = likely_factors(plan, workload.microbatches)
-        slices = {data_index(plan, rank): each for rank, each in reversed(list(enumerate(before)))}
-        ranks = [slices[index] for index in sorted(slices)] if draws or self.by_rank else None
-        expected = one.expect_backward(state, batch, ranks)
-        gradients, after = [step.gradients for step in steps], [step.after.tensors for step in steps]
-        due = {key: value for key, value in expected.items() if key.kind == GRADIENT}
-
-        def blame_the_model() -> str:
-            """Tell a fault of the sharding from a model that depends on how its batch is split."""
-            if draws and self.dropout:
-                return (
-                    "\nOne process drew the same random numbers as the ranks. Look for activation "
-                    "checkpointing that does not keep the RNG state."
-                )
-            if draws:
-                return ""
-            split = one.backward(state, batch, data_parallel_size(plan) * workload.microbatches)
-            alike = {key: Expected(split[key], value.tolerance) for key, value in due.items() if key in split}
-            if any(differences(gradients, alike, _ONE)):
-                return ""
-            return (
-                "\nOne process gets the same gradients if it splits the batch as the ranks do, so the "
-                "sharding is sound. Look for a loss that is not a mean over equal numbers of samples, or a "
-                "layer that mixes samples."
-            )
-
-        if replayed := not draws or self._can_replay():
-            mean_loss = float(np.mean([step.loss for step in steps]))
-            for problem in _number_differs("the mean loss", [mean_loss], expected[LOSS], factors):
-                yield problem + blame_the_model()
-        elif not self.dropout:
+        readers = {data_index(self.plan, rank): rank for rank in reversed(before.facts)}
+        ranks = [readers[index] for index in sorted(readers)] if draws or self.by_rank else []
+        expected, gradients = one.expect_backward(before, batch, ranks), after.of(GRADIENT)
+        if not (replayed := not draws or self._can_replay()) and not self.dropout:
             raise ValueError(
                 "The model draws random numbers even without dropout, and one process cannot draw the same "
                 "ones under TP, or in a coarser precision on a GPU. Pass them in with the batch."
             )
-        for problem in unequal_replicas(gradients, plan):
-            yield f"{problem}\nIt is not reduced over those ranks."
+
+        def blame_the_model() -> str:
+            """Tell a fault of the sharding from a model that depends on how its batch is split."""
+            if draws:
+                return _SAME_DRAWS if self.dropout else ""
+            split = one.backward(before.tensors, batch, len(readers) * self.workload.microbatches)
+            alike = {key: each._replace(values=split[key]) for key, each in expected.items() if key in split}
+            return "" if any(self._differences(after, alike, GRADIENT)) else _SPLIT_MATTERS
+
+        for problem in self._differences(after, expected, LOSS.kind) if replayed else ():
+            yield problem + blame_the_model()
+        fault = self.run.fault(step, *REPLICA_RULES, exact=device().type != "cuda")
+        if fault and not fault.is_effect:
+            yield f"{fault}\n{fault.advice}"
         if replayed:
-            for problem in differences(gradients, due, _ONE, factors):
-                yield problem + blame_the_model()
-            common = common_factor(assemble(gradients), {key: each.values for key, each in due.items()})
+            yield from (
+                problem + blame_the_model() for problem in self._differences(after, expected, GRADIENT)
+            )
+            common = common_factor(gradients, {key: expected[key].values for key in gradients})
             if common and abs(common.ratio - 1) > (allowed := expected[FACTOR].tolerance):
                 yield (
                     f"the gradients are {common.ratio:.4g} times as large as in one process (rounding "
                     f"explains {allowed:.1%}). Look for a loss or a gradient that is scaled differently."
                 )
-        else:
-            lowest = assemble(gradients)
-            due = {key: Expected(lowest[key], due[key].tolerance) for key in due.keys() & lowest.keys()}
-            for problem in differences(_only(gradients, due), due, "the first rank that holds it"):
-                yield f"{problem}\nTensor-parallel ranks must draw the same mask for what they do not split."
+        if self.workload.max_grad_norm is not None:
+            told = [NORM.kind] if NORM in after.tensors else []
+            yield from self._differences(after, one.expect_clipping(gradients), *told, CLIPPED)
+            gradients = after.of(CLIPPED)
+        yield from self._differences(after, one.expect_update(before.tensors, gradients), WEIGHT, STATE)
+        if not ranks:  # else each has buffers of its own
+            yield from self._differences(after, expected, BUFFER)
+        if fault:
+            yield f"{fault}\n{fault.advice}"
 
-        if workload.max_grad_norm is not None:
-            norm, clipped = one.expect_clipping(assemble(gradients))
-            yield from _number_differs("the gradient norm", [step.norm for step in steps], norm, factors)
-            gradients = [step.clipped for step in steps]
-            yield from differences(gradients, clipped, _ONE, factors)
+    def _differences(self, found: Update, expected: Mapping[Key, Expected], *kinds: str) -> Iterator[str]:
+        pair = Pair(Update("one process", {key: each.values for key, each in expected.items()}), found)
+        for key in pair.keys(*kinds):
+            if misfit := pair.missing(key) or pair.misshapen(key):
+                yield misfit
+            elif fact := pair.beyond(key, expected[key].tolerance):
+                yield fact + name_factor(found.tensors[key], *expected[key], self._counts())
 
-        updated = one.expect_update(state, assemble(gradients))
-        if ranks:  # each has buffers of its own
-            after = _only(after, {key for pieces in after for key in pieces if key.kind != BUFFER})
-        else:
-            updated |= {key: value for key, value in expected.items() if key.kind == BUFFER}
-        yield from differences(after, updated, _ONE, factors)
-        yield from unequal_replicas(after, plan)
-
-
-def _number_differs(
-    name: str, by_rank: Sequence[float | None], expected: Expected, factors: dict[str, float]
-) -> Iterator[str]:
-    for rank, found in enumerate(by_rank):
-        if found is not None and not abs(found - expected.values) <= expected.tolerance:
-            where = f" on rank {rank}" if len(by_rank) > 1 else ""
-            yield (
-                f"{name} is {found:.7g}{where}, but {expected.values:.7g} in one process "
-                f"(rounding explains {expected.tolerance:.2g})."
-            ) + plain_factor(np.array(found), expected, factors)
-
-
-def _only(by_rank: Sequence[Pieces], keys: Any) -> list[Pieces]:
-    return [{key: piece for key, piece in pieces.items() if key in keys} for pieces in by_rank]
+    def _counts(self) -> dict[str, int]:
+        """Those that a missing or doubled division would leave behind."""
+        plan, readers = self.plan, data_parallel_size(self.plan)
+        return {
+            "the world size": plan.world_size,
+            "the number of data-parallel ranks": 1 if readers == plan.world_size else readers,
+            "the replicate degree": plan.degree(REPLICATE) or 1,
+            "the shard degree": plan.degree(SHARD) or 1,
+            "the tensor degree": plan.degree(TENSOR) or 1,
+            "the number of microbatches": self.workload.microbatches,
+        }

@@ -6,33 +6,37 @@ therefore never builds up from step to step, and the tolerances can stay near th
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from harness._torch.training_wrappers import tree_map_only
 from harness.mesh.build import device
-from harness.training.checks.captured import State
 from harness.training.checks.drive import build, on_device
 from harness.training.checks.loop import part_of
 from harness.training.checks.subject import Workload
-from harness.training.compare.expected import Expected
 from harness.training.compare.factors import common_factor
 from harness.training.compare.measure import distance, size_of
 from harness.training.compare.rounding import factor_allowed
-from harness.training.keys import BUFFER, CLIPPED, GRADIENT, STATE, WEIGHT, Key
-from harness.training.pieces import Array, join
+from harness.training.keys import BUFFER, CLIPPED, GRADIENT, LOSS, NORM, STATE, WEIGHT, Key
+from harness.training.pieces import Array
 from harness.training.rank import tensors
 from harness.training.rank.parts import contents_of
 from harness.training.rank.randomness import rng_states, set_rng_states
 from harness.training.rank.shards import as_array
+from harness.training.update import Update
 
-LOSS, FACTOR = Key("loss", ""), Key("factor on all gradients", "")
+FACTOR = Key("factor on all gradients", "")
 # If the mesh's error is one more sample of the noise, it passes MARGIN times the largest of SAMPLES
 # about once in 4,000 for a scalar. The floor below, and a tensor's many elements, make it far rarer.
 SAMPLES, MARGIN = 8, 4
 _FINEST = 2.0**-20  # 8 float32 roundings, for sums taken in another order
+
+
+class Expected(NamedTuple):
+    values: Array
+    tolerance: float
 
 
 def rounding(dtype: torch.dtype) -> float:
@@ -75,16 +79,18 @@ class OneProcess:
         self._load(state)
         return self._run(batch, parts)
 
-    def expect_backward(
-        self, state: Mapping[Key, Array], batch: Any, ranks: Sequence[State] | None
-    ) -> dict[Key, Expected]:
+    def expect_backward(self, before: Update, batch: Any, ranks: Sequence[int]) -> dict[Key, Expected]:
         """`backward`, with the scatter that its results show when every weight is off by one rounding.
 
         With `ranks`, each of them has a slice, and takes it with its own buffers and RNG state.
         """
-        parts = len(ranks) * self._workload.microbatches if ranks else 1
+        parts, state = len(ranks) * self._workload.microbatches or 1, before.tensors
+        own = [
+            ({key: before.on(rank, key) for key in before.of(BUFFER)}, before.facts[rank]["rng"])
+            for rank in ranks
+        ]
         self._load(state)
-        exact = self._run(batch, parts, ranks)
+        exact = self._run(batch, parts, own)
         if not all(np.isfinite(values).all() for key, values in exact.items() if key.kind != BUFFER):
             raise ValueError(
                 "The loss or a gradient is not finite in one process, so nothing can be compared."
@@ -97,7 +103,7 @@ class OneProcess:
         for _ in range(SAMPLES):
             self._load(state)
             with self._jittered(unit, generator):
-                sample = self._run(batch, parts, ranks)
+                sample = self._run(batch, parts, own)
             for key in exact.keys() & sample.keys():
                 noise[key] = max(noise[key], size_of(distance(sample[key], exact[key])))
             if common := common_factor(sample, gradients):
@@ -113,12 +119,14 @@ class OneProcess:
             )
         return expected
 
-    def expect_clipping(self, gradients: Mapping[Key, Array]) -> tuple[Expected, dict[Key, Expected]]:
+    def expect_clipping(self, gradients: Mapping[Key, Array]) -> dict[Key, Expected]:
         self._set_gradients(gradients)
         assert self._workload.max_grad_norm is not None
         norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._workload.max_grad_norm)
         clipped = tensors.gradients(self._parts, CLIPPED)
-        return within_rounding(norm), {key: within_rounding(value.values) for key, value in clipped.items()}
+        return {NORM: within_rounding(norm)} | {
+            key: within_rounding(value.values) for key, value in clipped.items()
+        }
 
     def expect_update(
         self, state: Mapping[Key, Array], gradients: Mapping[Key, Array]
@@ -138,14 +146,15 @@ class OneProcess:
         if self._scheduler:
             self._scheduler.step()
 
-    def _run(self, batch: Any, parts: int, ranks: Sequence[State] | None = None) -> dict[Key, Array]:
+    def _run(self, batch: Any, parts: int, own: Sequence[tuple[Any, Any]] = ()) -> dict[Key, Array]:
+        """`own` has the buffers and the RNG states for each rank's slice."""
         self._model.zero_grad()
         total = 0.0
         for index in range(parts):
-            if ranks and not index % self._workload.microbatches:
-                rank = ranks[index // self._workload.microbatches]
-                self._load({key: join([piece]) for key, piece in rank.tensors.items() if key.kind == BUFFER})
-                set_rng_states(rank.rng)
+            if own and not index % self._workload.microbatches:
+                buffers, rng = own[index // self._workload.microbatches]
+                self._load(buffers)
+                set_rng_states(rng)
             loss = self._workload.loss(self._model, on_device(part_of(batch, index, parts)))
             (loss / parts).backward()
             total += loss.item() / parts

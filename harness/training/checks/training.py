@@ -5,35 +5,39 @@ from typing import Any
 
 from harness.intercept.warm import expect_warm_groups
 from harness.mesh.plan import MeshPlan
-from harness.training.checks.captured import Captured, settled
+from harness.training.checks.captured import Captured, Noted, put_together
 from harness.training.checks.drive import DrivenRun, launch, refuse_misfit
 from harness.training.checks.dropout import without_dropout
 from harness.training.checks.judge import Judge, start_problems
 from harness.training.checks.subject import Subject, Workload
+from harness.training.pieces import Pieces
+from harness.training.update import Update
 
 
 def check_training(subject: Subject, plan: MeshPlan, workload: Workload, **options: Any) -> None:
     __tracebackhide__ = True
     refuse_misfit(plan, workload)
 
-    def trained(dropout: bool) -> list[Captured]:
+    def trained(dropout: bool) -> tuple[Captured, Update]:
         __tracebackhide__ = True
 
-        def train() -> Captured:
+        def train() -> tuple[list[Noted], Pieces]:
             with nullcontext() if dropout else without_dropout():
-                return DrivenRun(subject, plan, workload).train()
+                return (driven := DrivenRun(subject, plan, workload)).train(), driven.built
 
-        return settled(launch(subject, plan, train, **options))
+        noted, built = zip(*launch(subject, plan, train, **options), strict=True)
+        return Captured(noted), put_together("the model as it was built", built)
 
-    def judged(records: list[Captured], **how: bool) -> Any:
+    def judged(run: Captured, **how: bool) -> Any:
         __tracebackhide__ = True
-        return in_one_process(subject, Judge(records, plan, workload, **how), **options)
+        return in_one_process(subject, Judge(run, plan, workload, **how), **options)
 
-    records = trained(dropout=True)
-    problem = next(start_problems(records, plan, workload), None) or judged(records, only_if_steady=True)
-    if problem == Judge.DRAWS:
+    run, built = trained(dropout=True)
+    for problem in start_problems(run, built, workload):
+        raise AssertionError(f"Before the first step, {problem}")
+    if (problem := judged(run, only_if_steady=True)) == Judge.DRAWS:
         # Only without dropout can the mesh be held to the whole batch.
-        problem = judged(trained(dropout=False), dropout=False) or judged(records)
+        problem = judged(trained(dropout=False)[0], dropout=False) or judged(run)
     if problem:
         raise AssertionError(problem)
 

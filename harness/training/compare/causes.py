@@ -1,6 +1,6 @@
 """Why the gradients of two runs may differ, from what else their records hold of that step."""
 
-from harness.training.record.reading import Update
+from harness.training.update import Update
 
 CLIPPED_BY_RANK = (
     "Look for clipping by the norm of one rank's stage, shard or experts. Sum the squared norms over those "

@@ -6,11 +6,11 @@ from statistics import median
 
 import numpy as np
 
-from harness.training.compare.measure import Fit, fit, length
+from harness.training.compare.measure import Fit, distance, fit, largest, length, size_of
 from harness.training.compare.rounding import Allowance
 from harness.training.keys import Key
 from harness.training.pieces import Array
-from harness.training.record.reading import Update
+from harness.training.update import Update
 
 _FEWEST = 8  # different values, for a common factor to be no chance
 _CLEAN = 1 / 64  # of a factor's distance from 1, what it may leave unexplained
@@ -25,6 +25,28 @@ def common_factor(found: Mapping[Key, Array], expected: Mapping[Key, Array]) -> 
     """That of the median gradient. It shows well inside the rounding of any one of them."""
     fits = [each for key in _strong(expected) if key in found and (each := fit(found[key], expected[key]))]
     return Fit(*map(median, zip(*fits, strict=True))) if fits else None
+
+
+def name_factor(found: Array, due: Array, tolerance: float, counts: Mapping[str, int]) -> str:
+    """A sentence, if `found` is a multiple of what is `due`. It says which of the `counts` give that."""
+    if due.dtype.kind != "f" or size_of(due) <= tolerance or not np.isfinite(found).all():
+        return ""
+
+    def fits(factor: float) -> bool:
+        return largest(distance(found, factor * due.astype(np.float64))) <= tolerance * max(1, factor)
+
+    if fits(1):  # the replica that `found` was taken from is right
+        return ""
+    if (multiple := fit(found, due)) is None:
+        return "" if found.any() else " It is all zeros."
+    factors: dict[str, float] = {name: count for name, count in counts.items() if count > 1}
+    factors |= {f"the square root of {name}": math.sqrt(count) for name, count in factors.items()}
+    factors |= {f"one over {name}": 1 / factor for name, factor in factors.items()}
+    nearest = min([0, *factors.values()], key=lambda factor: abs(factor - multiple.ratio))
+    if nearest and fits(nearest):
+        names = " and ".join(name for name, factor in factors.items() if math.isclose(factor, nearest))
+        return f" It is {nearest:.4g} times as large, which is {names}."
+    return f" It is {multiple.ratio:.4g} times as large." if due.size > 1 and fits(multiple.ratio) else ""
 
 
 def _strong(gradients: Mapping[Key, Array]) -> list[Key]:
@@ -71,8 +93,9 @@ class Factors:
         share = max((self._allowance.share(key.name) for key in self.strong), default=0)
         for own, other, power in (self._b, self._a, 1), (self._a, self._b, -1):
             fits = []
-            for rank, pieces in own.gradients.items():
-                if keys := [key for key in self.strong if key in pieces and key not in own.others]:
+            for rank in own.facts:
+                keys = [key for key in self.strong if rank in own.pieces[key] and key not in own.others]
+                if pieces := {key: own.pieces[key][rank] for key in keys}:
                     found = np.concatenate([pieces[key].values.ravel() for key in keys])
                     due = np.concatenate([pieces[key].within(other.tensors[key]).ravel() for key in keys])
                     fits.append((rank, fit(found, due)))

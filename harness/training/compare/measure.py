@@ -1,4 +1,4 @@
-"""How far apart two tensors are. Records and the `assert_` checks both judge by these."""
+"""How far apart two tensors are."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,15 @@ _FRACTIONS = {2: "half", 3: "a third", 4: "a quarter", 8: "an eighth"}
 
 
 def distance(found: Array, expected: Array) -> Array:
-    """Elementwise. Equal infinities are no distance apart, and a NaN is infinitely far from everything."""
+    """Elementwise. Two NaNs agree, as at a step that a loss scaler skips. One is infinitely far."""
     with np.errstate(invalid="ignore"):
         gap = np.abs(found.astype(np.result_type(found, np.float64)) - expected)
-    return np.where(found == expected, 0.0, np.where(np.isnan(gap), np.inf, gap))
+    agree = (found == expected) | (np.isnan(found) & np.isnan(expected))
+    return np.where(agree, 0.0, np.where(np.isnan(gap), np.inf, gap))
+
+
+def largest(gaps: Array) -> float:
+    return float(gaps.max(initial=0))
 
 
 def size_of(values: Array) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 from harness.training.compare.measure import length
 from harness.training.keys import GRADIENT, Key
 from harness.training.pieces import Array
-from harness.training.record.reading import Update
+from harness.training.update import Update
 
 FINEST = 2.0**-13  # a thousand float32 roundings, for long sums that are taken in another order
 TOO_LOOSE = 0.5
@@ -54,7 +54,7 @@ class Allowance:
         self.apart: dict[str, float] = {}  # how far each weight was apart after its last update
 
     def begin(self, first: Update, second: Update) -> None:
-        gradients = {key.name: values for key, values in first.tensors.items() if key.kind == GRADIENT}
+        gradients = {key.name: values for key, values in first.of(GRADIENT).items()}
         whole = math.hypot(*(length(finite(each)) for each in gradients.values()))
         for name in gradients:
             self._peak(("whole", name), whole)

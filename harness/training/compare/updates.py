@@ -11,6 +11,7 @@ from harness._util.wording import listed, name_ranks
 from harness.training.compare import causes
 from harness.training.compare.factors import Factors
 from harness.training.compare.measure import distance, length, times_as_large
+from harness.training.compare.pair import Pair
 from harness.training.compare.rounding import FINEST, Allowance, epsilon_of, finite
 from harness.training.keys import (
     BUFFER,
@@ -24,7 +25,8 @@ from harness.training.keys import (
     name_setting,
 )
 from harness.training.pieces import Array
-from harness.training.record.reading import Record, Update
+from harness.training.record.reading import Record
+from harness.training.update import Update
 
 _SLACK = 0.02  # within which a factor is called by a whole number
 
@@ -37,12 +39,7 @@ class Difference(NamedTuple):
 
 
 def _gap(first: Array, second: Array) -> float:
-    both_nan = np.isnan(first) & np.isnan(second)  # as at a step that a loss scaler skips
-    return length(np.where(both_nan, 0, distance(second, first)))
-
-
-def _is_of(key: Key, kind: str) -> bool:
-    return key.kind.startswith(STATE) if kind == STATE else key.kind == kind
+    return length(distance(second, first))
 
 
 def weights_apart(first: Record, second: Record) -> dict[int, float]:
@@ -75,8 +72,7 @@ class Comparer:
         self._resumed, self._seen = resumed, set[str]()
 
     def differences(self, first: Update, second: Update) -> Iterator[Difference]:
-        self._a, self._b = first, second
-        self._keys = [key for key in first.tensors if key in second.tensors]
+        self._a, self._b, self._pair = first, second, Pair(first, second, length)
         yield from self._misfits(WEIGHT)
         self.allowance.begin(first, second)
         yield from self._weights()
@@ -90,52 +86,38 @@ class Comparer:
         yield from self._copies()
         yield from self._misfits(UPDATED)
         yield from self._updates()
-        compared = (key for key in self._keys if key.kind != OUTSIDE)
-        self.identical &= all(a.tobytes() == b.tobytes() for key in compared for a, b in self._pairs(key))
-        self._seen.update(key.name for key in self._of(WEIGHT))
-
-    def _of(self, kind: str) -> list[Key]:
-        return [key for key in self._keys if _is_of(key, kind)]
-
-    def _pairs(self, key: Key) -> list[tuple[Array, Array]]:
-        ranks = {*self._a.others.get(key, ()), *self._b.others.get(key, ())}
-        return [(self._a.on(rank, key), self._b.on(rank, key)) for rank in [None, *sorted(ranks)]]
-
-    def _beyond(self, key: Key, allowed: float) -> str | None:
-        gap = max(_gap(a, b) for a, b in self._pairs(key))
-        return self._fact(key, gap, allowed) if gap > allowed else None
-
-    def _fact(self, key: Key, gap: float, allowed: float) -> str:
-        a, b = max(self._pairs(key), key=lambda pair: _gap(*pair))
-        return (
-            f"{key} has norm {length(a):.6g} in {self._a.record} and {length(b):.6g} in {self._b.record}. "
-            f"They are {gap:.3g} apart, and rounding explains {allowed:.2g}."
+        compared = (key for key in first.tensors if key in second.tensors and key.kind != OUTSIDE)
+        self.identical &= all(
+            a.tobytes() == b.tobytes() for key in compared for a, b in self._pair.sides(key)
         )
+        self._seen.update(key.name for key in self._pair.shared(WEIGHT))
 
     def _misfits(self, kind: str) -> Iterator[Difference]:
         cause = {
             WEIGHT: "The runs train other models or name them otherwise, or one skips a step.",
             STATE: "The runs have different optimizers, or one has lost its state.",
         }.get(kind, "In one run it is frozen or unused, or the optimizer does not hold it.")
-        for one, other in (self._a, self._b), (self._b, self._a):
-            for key in (key for key in one.tensors if _is_of(key, kind)):
-                if key not in other.tensors:
-                    if _matters(one, key) and not other.may_lack:
-                        yield Difference(f"{key} is missing", key.name, f"Only {one.record} has it.", cause)
-                elif shapes := [(a.shape, b.shape) for a, b in self._pairs(key) if a.shape != b.shape]:
-                    yield Difference(f"{key} has another shape", key.name, self._both(*shapes[0]), cause)
-                elif key in one.unequal and key not in other.unequal:
-                    fact = f"In {one.record}, {name_ranks(one.unequal[key])} and the rest do not agree."
-                    yield Difference(f"replicas of {key} differ", key.name, fact, "Run it with --audit.")
+        for key in self._pair.keys(kind):
+            one, other = (self._a, self._b) if key in self._a.tensors else (self._b, self._a)
+            if fact := self._pair.missing(key):
+                if _matters(one, key) and not other.may_lack:
+                    yield Difference(f"{key} is missing", key.name, fact, cause)
+            elif fact := self._pair.misshapen(key):
+                yield Difference(f"{key} has another shape", key.name, fact, cause)
+            elif len(uneven := [each for each in (one, other) if key in each.unequal]) == 1:
+                fact = (
+                    f"In {uneven[0].record}, {name_ranks(uneven[0].unequal[key])} and the rest do not agree."
+                )
+                yield Difference(f"replicas of {key} differ", key.name, fact, "Run it with --audit.")
 
     def _both(self, first: object, second: object, subject: str = "It") -> str:
         return f"{subject} is {first} in {self._a.record} and {second} in {self._b.record}."
 
     def _epsilon(self, key: Key) -> float:
-        return max(epsilon_of(update.dtypes[key]) for update in (self._a, self._b))
+        return max(epsilon_of(update.dtype(key)) for update in (self._a, self._b))
 
     def _weights(self) -> Iterator[Difference]:
-        for key in self._of(WEIGHT):
+        for key in self._pair.shared(WEIGHT):
             values, apart = self._a.tensors[key], self.allowance.apart.get(key.name)
             if Key(UPDATED, key.name) not in self._a.tensors and not self._a.is_first_of_step:
                 continue  # its own optimizer may have had its turn already
@@ -148,18 +130,18 @@ class Comparer:
                 cause = "The checkpoint did not bring them back, or is of another step: see --from-step."
             else:
                 cause = "The runs start from different weights. Build the model from one seed in both."
-            if fact := self._beyond(key, allowed):
+            if fact := self._pair.beyond(key, allowed):
                 yield Difference("the weights differ", key.name, fact, cause)
 
     def _buffers(self) -> Iterator[Difference]:
         cause = "Look for a layer that keeps statistics of each rank's own samples, or one in another mode."
         if self._resumed:
             cause = "The checkpoint did not bring it back. Save each rank's buffers with the weights."
-        for key in self._of(BUFFER):
-            if shapes := [(a.shape, b.shape) for a, b in self._pairs(key) if a.shape != b.shape]:
-                yield Difference(f"{key} has another shape", key.name, self._both(*shapes[0]), cause)
+        for key in self._pair.shared(BUFFER):
+            if fact := self._pair.misshapen(key):
+                yield Difference(f"{key} has another shape", key.name, fact, cause)
             allowed = self.allowance.follower(self._a.tensors[key], self._epsilon(key), from_forward=True)
-            if fact := self._beyond(key, allowed):
+            if fact := self._pair.beyond(key, allowed):
                 yield Difference(f"{key} differs", key.name, fact, cause)
 
     def _copies(self) -> Iterator[Difference]:
@@ -168,12 +150,11 @@ class Comparer:
         if self._resumed:
             cause = "An EMA or a target network was not saved and loaded, or not its count of steps."
         theirs = defaultdict(list)
-        for key, values in self._b.tensors.items():
-            if key.kind == OUTSIDE:
-                theirs[key.name.partition(" #")[0], values.shape].append(values)
-        for key, values in self._a.tensors.items():
-            name = key.name.partition(" #")[0]
-            if key.kind == OUTSIDE and (found := theirs.get((name, values.shape))) and key in self._b.tensors:
+        for key, values in self._b.of(OUTSIDE).items():
+            theirs[key.name.partition(" #")[0], values.shape].append(values)
+        for key in self._pair.shared(OUTSIDE):
+            name, values = key.name.partition(" #")[0], self._a.tensors[key]
+            if found := theirs.get((name, values.shape)):
                 gap = min(_gap(values, each) for each in found)
                 allowed = self.allowance.follower(values, self._epsilon(key), from_forward=False)
                 self.identical &= not gap
@@ -182,9 +163,9 @@ class Comparer:
                     yield Difference(f"{Key(OUTSIDE, name)} differs", name, fact, cause)
 
     def _gradients(self) -> Iterator[Difference]:
-        first, second, keys, beyond = self._a, self._b, self._of(GRADIENT), {}
+        first, second, keys, beyond = self._a, self._b, self._pair.shared(GRADIENT), {}
         for key in keys:
-            if fact := self._beyond(key, self.allowance.gradient(key.name, first.tensors[key])):
+            if fact := self._pair.beyond(key, self.allowance.gradient(key.name, first.tensors[key])):
                 beyond[key] = fact
             self.allowance.accept_gradient(key.name, first.tensors[key], second.tensors[key])
         yield from self._multiples(Factors(first, second, keys, self.allowance), beyond)
@@ -216,9 +197,8 @@ class Comparer:
             yield scaled if are_alike else scaled._replace(cause=causes.CLIPPED_BY_PARAMETER)
 
     def _scaled(self, subject: str, key: Key, ratio: float) -> Difference:
-        a, b = self._a.tensors[key], self._b.tensors[key]
         what = f"{subject} {times_as_large(ratio, min(self.allowance.smooth(key.name), _SLACK))}"
-        fact = self._fact(key, _gap(a, b), self.allowance.factor(is_clean=True) * length(a))
+        fact = self._pair.fact(key, self.allowance.factor(is_clean=True) * length(self._a.tensors[key]))
         return Difference(what, key.name, fact, causes.why_scaled(ratio, self._a, self._b))
 
     def _settings(self) -> Iterator[Difference]:
@@ -239,36 +219,30 @@ class Comparer:
                 yield Difference(f"{name_setting(setting)} differs", name, fact, cause)
 
     def _state(self, counts: bool) -> Iterator[Difference]:
-        for key in self._of(STATE):
+        for key in self._pair.shared(STATE):
             cause = (
                 "The gradients agree, so look for state that is reset, or for steps that only one run takes."
             )
             if self._resumed and key.name not in self._seen:
                 cause = "It was not saved and loaded, or not all of it."
-            a, b = self._a.tensors[key], self._b.tensors[key]
-            if counts and key.kind == f"{STATE}step":
-                if pairs := [(a, b) for a, b in self._pairs(key) if not np.array_equal(a, b)]:
-                    fact = self._both(f"{pairs[0][0].max():g}", f"{pairs[0][1].max():g}", str(key))
+            if (key.kind == f"{STATE}step") == counts and not self._pair.misshapen(key):
+                allowed = 0 if counts else self.allowance.state(key, self._a.tensors[key], self._epsilon(key))
+                if fact := self._pair.beyond(key, allowed):
                     yield Difference("the optimizer's state differs", key.name, fact, cause)
-            elif not counts and a.shape == b.shape:
-                allowed = self.allowance.state(key, a, self._epsilon(key))
-                if beyond := self._beyond(key, allowed):
-                    yield Difference("the optimizer's state differs", key.name, beyond, cause)
 
     def _updates(self) -> Iterator[Difference]:
         coarse = any("ns_steps" in a for _, _, a, _ in self._a.settings_beside(self._b))
-        for key in self._of(UPDATED):
-            before, after = self._pairs(Key(WEIGHT, key.name))[0], self._a.tensors[key]
-            allowed = self.allowance.update(key.name, finite(after) - finite(before[0]), coarse)
-            allowed += 1.1 * max(_gap(*pair) for pair in self._pairs(Key(WEIGHT, key.name)))
+        for key in self._pair.shared(UPDATED):
+            before, after = self._a.tensors[Key(WEIGHT, key.name)], self._a.tensors[key]
+            allowed = self.allowance.update(key.name, finite(after) - finite(before), coarse)
+            allowed += 1.1 * self._pair.gap(Key(WEIGHT, key.name))
             allowed += 2 * self._epsilon(key) * length(finite(after))
-            if fact := self._beyond(key, allowed):
+            if fact := self._pair.beyond(key, allowed):
                 cause = "The gradients and the settings agree, so the optimizers work differently."
                 kinds = [next(iter(each.facts.values()))["optimizer"] for each in (self._a, self._b)]
                 if kinds[0] != kinds[1]:
                     cause += f" {self._both(kinds[0], kinds[1], 'The class')}"
                 yield Difference("the update differs", key.name, fact, cause)
-            gap = max(_gap(*pair) for pair in self._pairs(key))
-            self.allowance.accept_update(key.name, after, self._b.tensors[key], gap)
-            if any(np.isnan(a).any() for a, _ in self._pairs(key)):
+            self.allowance.accept_update(key.name, after, self._b.tensors[key], self._pair.gap(key))
+            if any(np.isnan(a).any() for a, _ in self._pair.sides(key)):
                 self.not_finite = self.not_finite or key.name

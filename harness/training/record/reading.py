@@ -4,64 +4,17 @@ import json
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
 from harness.training.keys import GRADIENT, Key
-from harness.training.pieces import Array, Piece, Pieces, join
+from harness.training.pieces import Piece
 from harness.training.record import folder, version1
+from harness.training.update import Update
 
 _Held = tuple[Piece | None, Any, int]  # with its place and checksum. A replica may have kept only those.
-
-
-@dataclass
-class Update:
-    """What the optimizers of a step make of one round of backward passes, over all ranks."""
-
-    record: str
-    is_first_of_step: bool
-    may_lack: bool  # some of its optimizers, as the run was killed
-    tensors: dict[Key, Array] = field(default_factory=dict)
-    dtypes: dict[Key, str] = field(default_factory=dict)
-    others: dict[Key, dict[Any, Array]] = field(default_factory=dict)
-    """The whole tensor as it is with a rank's own piece, where that differs from a lower rank's."""
-    unequal: dict[Key, list[int]] = field(default_factory=dict)
-    """The replicas that kept only a checksum, where that differs."""
-    gradients: dict[int, Pieces] = field(default_factory=lambda: defaultdict(dict))
-    settings: dict[str, dict[int, dict[str, Any]]] = field(default_factory=lambda: defaultdict(dict))
-    """By parameter and rank, those of its group."""
-    epsilons: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """Of the coarsest dtype in which each gradient was computed."""
-    non_smooth: set[str] = field(default_factory=set)
-    facts: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """By rank, what else it has noted."""
-
-    def on(self, rank: int | None, key: Key) -> Array:
-        return self.others[key][rank] if rank in self.others.get(key, ()) else self.tensors[key]
-
-    def settings_beside(self, other: "Update") -> Iterator[tuple[str, int, dict[str, Any], dict[str, Any]]]:
-        """Each pair of groups that a parameter is in, here and there, with that parameter and its rank."""
-        ours, theirs, seen = self.settings, other.settings, set()
-        for name in (name for name in ours if name in theirs):
-            for rank in sorted({*ours[name], *theirs[name]}):
-                a, b = (each.get(rank) or each[min(each)] for each in (ours[name], theirs[name]))
-                if (id(a), id(b)) not in seen:
-                    seen.add((id(a), id(b)))
-                    yield name, rank, a, b
-
-    @property
-    def ranks(self) -> int:
-        return len(self.facts)
-
-    def total(self, name: str) -> int:
-        return int(sum(facts.get(name, 0) for facts in self.facts.values()) % 2**64)
-
-    def most(self, name: str) -> float:
-        return float(max(facts.get(name, 0) for facts in self.facts.values()))
 
 
 class Record:
@@ -92,10 +45,8 @@ class Record:
 
     def _is_dummy(self, update: Update) -> bool:
         """Version 1 counted the step by which torch's `get_state_dict` makes an optimizer's state."""
-        gradients = (piece.values for pieces in update.gradients.values() for piece in pieces.values())
-        return (
-            not update.total("calls") and bool(update.gradients) and not any(each.any() for each in gradients)
-        )
+        gradients = update.of(GRADIENT).values()
+        return not update.total("calls") and bool(gradients) and not any(each.any() for each in gradients)
 
     @property
     def steps(self) -> int:
@@ -155,7 +106,10 @@ class Record:
                     rounds.append([])
                 rounds[-1] += read
             may_lack = self._was_killed and step == self.steps
-            return [_merge(Update(self.name, each is rounds[0], may_lack), each) for each in rounds]
+            return [
+                _merge(Update(self.name, is_first_of_step=each is rounds[0], may_lack=may_lack), each)
+                for each in rounds
+            ]
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise self._damaged(f"step {step} cannot be read ({error!r})") from None
 
@@ -193,24 +147,10 @@ def _merge(update: Update, files: list[tuple[int, dict[str, Any], dict[Key, _Hel
     if update.most("is_stage"):  # each stage works on what the others have rounded
         update.epsilons.update(dict.fromkeys(update.epsilons, max(update.epsilons.values(), default=0)))
     for key, by_rank in by_key.items():
-        _put_together(update, key, by_rank)
+        kept = {(place, checksum): piece for piece, place, checksum in by_rank.values() if piece}
+        pieces = {rank: kept.get((place, checksum)) for rank, (_, place, checksum) in by_rank.items()}
+        if unequal := [rank for rank, piece in pieces.items() if not piece]:
+            update.unequal[key] = unequal
+        if kept:
+            update.add(key, {rank: piece for rank, piece in pieces.items() if piece})
     return update
-
-
-def _put_together(update: Update, key: Key, held: dict[int, _Held]) -> None:
-    pieces = {rank: piece for rank, (piece, _, _) in held.items() if piece}
-    kept = {(place, checksum) for piece, place, checksum in held.values() if piece}
-    if unequal := [rank for rank, (_, place, checksum) in held.items() if (place, checksum) not in kept]:
-        update.unequal[key] = unequal
-    if not pieces:
-        return
-    _, update.dtypes[key], shape, *_ = next(iter(pieces.values()))
-    update.tensors[key] = join([piece for piece in pieces.values() if piece.shape == shape])
-    first: dict[Any, int] = {}
-    for rank, piece in pieces.items():
-        _, place, checksum = held[rank]
-        if key.kind == GRADIENT:
-            update.gradients[rank][key] = piece
-        if first.setdefault(place, checksum) != checksum or piece.shape != shape:
-            alike = [other for other in pieces.values() if other.shape == piece.shape]
-            update.others.setdefault(key, {})[rank] = join([piece, *alike])

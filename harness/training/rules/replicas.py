@@ -5,7 +5,17 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from harness._util.wording import counted, name_ranks
-from harness.training.keys import GRADIENT, STATE, UPDATED, WEIGHT, WORKING, Key, comparable, name_setting
+from harness.training.keys import (
+    BUFFER,
+    GRADIENT,
+    STATE,
+    UPDATED,
+    WEIGHT,
+    WORKING,
+    Key,
+    comparable,
+    name_setting,
+)
 from harness.training.ranksets import Ranks, alike, group_of, merged
 from harness.training.rules.rule import Fault, TeamRule, TeamStep
 from harness.training.snapshot import EXPERT, TENSOR, Mark, Snapshot
@@ -70,7 +80,7 @@ class EqualWeights(_ReplicaRule):
     )
 
     def step(self, step: TeamStep) -> Iterator[Fault]:
-        for key in *step.keys(WEIGHT), *step.keys(WORKING):
+        for key in *step.keys(WEIGHT), *step.keys(WORKING), *step.keys(BUFFER):
             if sides := self.sides(step, key):
                 yield self.differ(step, key, sides, self._advice)
         self._advice = (

@@ -21,6 +21,9 @@ class Fault(NamedTuple):
     sites: tuple[tuple[str, Site], ...] = ()  # beside that of the step
     is_effect: bool = False  # any other fault of the same step is likelier to be the cause
 
+    def __str__(self) -> str:
+        return f"{self.what} ({'; '.join(self.facts)})."
+
 
 @dataclass
 class TeamStep:
@@ -35,7 +38,7 @@ class TeamStep:
         return list(dict.fromkeys(key for each in self.snapshots.values() for key in each.marks))
 
     def keys(self, kind: str) -> list[Key]:
-        return [key for key in self._keys if key.kind.startswith(kind)]
+        return [key for key in self._keys if key.is_of(kind)]
 
     def among(self, ranks: Iterable[int]) -> dict[int, Snapshot]:
         return {rank: self.snapshots[rank] for rank in ranks if rank in self.snapshots}

@@ -4,12 +4,16 @@
 import numpy as np
 from expecttest import assert_expected_inline
 
-from harness import plan_mesh
-from harness.training.compare.expected import Expected, differences, likely_factors, unequal_replicas
+from harness.training.checks.captured import Captured, Noted
+from harness.training.compare.factors import name_factor
+from harness.training.compare.measure import length
+from harness.training.compare.pair import Pair
 from harness.training.keys import Key
 from harness.training.pieces import Piece
+from harness.training.snapshot import Snapshot
+from harness.training.update import Update
 
-PLAN, KEY = plan_mesh(6, replicate=3), Key("gradient", "bias")
+KEY = Key("gradient", "bias")
 WHOLE = np.array([1.0, -2.0, 3.0], np.float32)
 
 
@@ -22,14 +26,17 @@ def pieces(*by_replica):
     ]
 
 
+def pair(by_rank, *measure):
+    noted = [[Noted(Snapshot(1, 0, (), {}, {}, []), each, {}, set())] for each in by_rank]
+    return Pair(Update("one process", {KEY: WHOLE}), Captured(noted).after(0), *measure)
+
+
 def report(by_rank):
-    return "\n".join(
-        differences(by_rank, {KEY: Expected(WHOLE, 1e-5)}, "one process", likely_factors(PLAN, 2))
-    )
+    return pair(by_rank).difference(KEY, 1e-5)
 
 
 def test_rounding_is_no_difference():
-    assert report(pieces(WHOLE, WHOLE + 1e-6, WHOLE)) == ""
+    assert report(pieces(WHOLE, WHOLE + 1e-6, WHOLE)) is None
 
 
 def test_only_the_ranks_that_hold_the_wrong_piece_are_named():
@@ -41,8 +48,10 @@ def test_only_the_ranks_that_hold_the_wrong_piece_are_named():
 
 def test_a_factor_is_named_by_everything_that_it_could_be():
     assert_expected_inline(
-        report(pieces(*[WHOLE * 2] * 3)),
-        """the gradient of bias differs from one process on ranks 0-5, by up to 3 (rounding explains 1e-05). It is 2 times as large, which is the shard degree and the number of microbatches.""",
+        name_factor(
+            WHOLE * 2, WHOLE, 1e-5, {"the world size": 6, "the shard degree": 2, "the microbatches": 2}
+        ),
+        """ It is 2 times as large, which is the shard degree and the microbatches.""",
     )
 
 
@@ -60,9 +69,12 @@ def test_a_missing_tensor_is_a_difference():
     )
 
 
-def test_replicas_must_agree_to_the_last_bit():
-    by_rank = pieces(WHOLE, WHOLE, np.nextafter(WHOLE, 9))
+def test_with_no_allowance_the_last_bit_counts():
+    assert pair(pieces(WHOLE, WHOLE, np.nextafter(WHOLE, 9))).ranks_beyond(KEY, 0) == [4, 5]
+
+
+def test_a_norm_that_no_one_piece_reaches_is_laid_to_those_with_more_than_their_share():
     assert_expected_inline(
-        "\n".join(unequal_replicas(by_rank, PLAN)),
-        """replicas of the gradient of bias differ by up to 2.38e-07: ranks 4, 5 against ranks 0, 1.""",
+        pair(pieces(WHOLE + np.float32([0, 0.5, 1])), length).difference(KEY, 1.1),
+        """the gradient of bias differs from one process on rank 1, by 1.12 (rounding explains 1.1). It has norm 3.74166 in one process and 4.38748 in the mesh.""",
     )
