@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any
 
 from harness._util.frames import Frame, Site, users_frames
@@ -15,6 +16,7 @@ _DTYPES |= {"Short": "int16", "Char": "int8", "Byte": "uint8"}
 # The side whose size is the same on every member.
 _SIZED = dict.fromkeys(("all_reduce", "all_gather", "broadcast", "reduce"), ("input_sizes", "input_dtypes"))
 _SIZED |= dict.fromkeys(("reduce_scatter", "send", "recv"), ("output_sizes", "output_dtypes"))
+_CALL = itemgetter("profiling_name", "input_sizes", "input_dtypes", "output_sizes", "output_dtypes")
 BATCH = "coalesced"
 
 Entry = Mapping[str, Any]
@@ -34,6 +36,18 @@ class Shapes:
             places = tuple((each["filename"], each["line"], each["name"]) for each in frames)
             shape = self._known[key] = _built(op, dtype, size, places)
         return shape
+
+    def of_all(self, entries: Iterable[Entry]) -> Iterator[Shape]:
+        """Of lone calls. Training is a loop, so most are like what last followed the same call."""
+        followers: dict[int, tuple[object, Shape]] = {}
+        before = 0
+        for entry in entries:
+            call = _CALL(entry), entry.get("frames")
+            if (follower := followers.get(before)) is None or follower[0] != call:
+                title = entry["profiling_name"].partition(":")[2]
+                follower = followers[before] = call, self.of(entry, title, is_sized=True)
+            before = id(follower[1])
+            yield follower[1]
 
 
 @lru_cache(maxsize=256)

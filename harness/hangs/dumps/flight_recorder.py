@@ -7,6 +7,7 @@ which holds the number of its last collective or of its last message, whichever 
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby
@@ -35,8 +36,13 @@ def history_of(
     if "version" not in dump:
         raise ValueError("it has no version, as every dump does")
     reader = _Reader(dump, rank, known)
-    for _, alike in groupby(reader.entries, key=_numbers):
-        reader.add(list(alike))
+    by_group = defaultdict(list)
+    for entry in reader.entries:
+        by_group[entry["process_group"][0]].append(entry)
+    for entries in (by_group[name] for name in by_group if known is None or name in known):
+        if not reader.add_if_plain(entries):
+            for _, alike in groupby(entries, key=_numbers):
+                reader.add(list(alike))
     if known is None:
         reader.add_statuses()
     return reader.history
@@ -44,7 +50,7 @@ def history_of(
 
 def _numbers(entry: Entry) -> tuple[Any, ...]:
     """The entries of a batch share these."""
-    return entry["process_group"], entry["collective_seq_id"], entry.get("p2p_seq_id")
+    return entry["profiling_name"].partition(":")[0], entry["collective_seq_id"], entry.get("p2p_seq_id")
 
 
 class _Reader:
@@ -85,19 +91,35 @@ class _Reader:
             or any(each.get("desc") == "default_pg" for each in self._configs.values()),
         )
         self._is_whole = not lacks_some
-        self._keys: dict[tuple[str, str], str] = {}
+
+    def add_if_plain(self, entries: list[Entry]) -> bool:
+        """Most groups have only lone collectives, one after another. Those are read a column at a time."""
+        first, titles = entries[0], set(map(itemgetter("profiling_name"), entries))
+        start, backends = first["collective_seq_id"], {title.partition(":")[0] for title in titles}
+        if (
+            self.history.filtered
+            or len(backends) > 1
+            or any(entry.get("p2p_seq_id") or entry.get("is_p2p") for entry in entries)
+            or list(map(itemgetter("collective_seq_id"), entries)) != list(range(start, start + len(entries)))
+        ):
+            return False
+        (name, description), backend = first["process_group"], backends.pop()
+        members = self._groups.get(name)
+        lane = self.history.lanes[lane_key(name, backend, members)] = _lane(
+            description, members, backend, start
+        )
+        lane.shapes += self._shapes.of_all(entries)
+        lane.numbers.extend([entry["record_id"] + 1 for entry in entries])
+        lane.ends.extend(map(_end, entries))
+        return True
 
     def add(self, batch: list[Entry]) -> None:
         """A batch, or a lone call."""
         last = batch[-1]
         name, description = last["process_group"]
-        if self._known is not None and name not in self._known:
-            return
         backend, _, title = last["profiling_name"].partition(":")
         members, end = self._groups.get(name), _end(last)
-        key = self._keys.get((name, backend)) or self._keys.setdefault(
-            (name, backend), lane_key(name, backend, members)
-        )
+        key = lane_key(name, backend, members)
         if end is End.UNFINISHED and title != BATCH and self._has_lost_its_end(batch):
             end = End.FINISHED
         if last.get("p2p_seq_id"):

@@ -109,3 +109,14 @@ def test_a_healthy_job_never_shows_a_deadlock_or_a_mismatch(job, data):
         dumps[rank] = recorder.dump(data.draw(st.booleans()), data.draw(st.sampled_from([2000, 1, 2, 3, 5])))
     found = explained(dumps)
     assert found.verdict not in ("deadlock", "mismatch"), found.report
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(
+    st.lists(st.tuples(st.sampled_from(["all_reduce", "broadcast"]), st.integers(1, 2), st.integers(1, 2)))
+)
+def test_a_call_that_breaks_the_pattern_of_a_loop_keeps_its_own_size_and_line(calls):
+    entries = [entry(n, ("0", "default_pg"), n + 1, *call) for n, call in enumerate(calls)]
+    lanes = history_of({"version": "2.10", "entries": entries}, 0).lanes.values()
+    shapes = [shape for lane in lanes for shape in lane.shapes]
+    assert [(shape.op, dict(shape.terms)["size"], shape.site[0][1]) for shape in shapes] == calls
