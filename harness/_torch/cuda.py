@@ -74,11 +74,19 @@ def set_timeout(options: Any, timeout: timedelta) -> None:
     options._timeout = timeout
 
 
-def give_nccl_backend(backend: Any) -> None:
+def set_gloos_timeout(gloo: Any, timeout: timedelta) -> None:
+    """For the calls that follow. torch 2.7 ignores it."""
+    gloo._set_default_timeout(timeout)
+
+
+def give_nccl_backend(backend: Any, refusing: Callable[[str], object]) -> None:
     """`backend.group` does the work. This adds the private methods that c10d calls on its own class."""
     backend._is_initialized = lambda self: self.group.is_connected()
     backend._group_start = backend._group_end = lambda self: None
     backend._set_default_timeout = lambda self, timeout: set_timeout(self.group.options, timeout)
+    backend._add_ephemeral_timeout = lambda self, timeout: self.group.extend_timeout(timeout)
+    for name in "_comm_ptr", "_start_time_estimate", "register_mem_pool":
+        setattr(backend, name, refusing(f"ProcessGroupNCCL.{name}"))
     for module in dist, dist.distributed_c10d, torch._C._distributed_c10d:
         vars(module)["ProcessGroupNCCL"] = backend
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from harness._torch import cuda
 from harness._util import timing
 from harness.emulation import absent, devices, graphs, models, runtime
 from harness.emulation.runtime import Collective, StreamOwner, native
@@ -44,6 +45,7 @@ class Communicator:
         self.stream = native.new_stream(device)
         self.aborted = False
         self._gloo: Any = None
+        self._bare_gloo: Any = None
         self._has_run = False
         self._connected: set[str] = set()
         self._tickets: deque[Any] = deque()
@@ -71,9 +73,16 @@ class Communicator:
             devices.hold(device, models.COMMUNICATOR)
             self._buffers = models.COMMUNICATOR
         store, rank = dist.PrefixStore("gloo", self._store), self._here.index(self._rank)
-        self._gloo = dist.ProcessGroupGloo(store, rank, len(self._here), self._timeout)
+        self._gloo = self._bare_gloo = dist.ProcessGroupGloo(store, rank, len(self._here), self._timeout)
         if len(self._here) < self._size:
             self._gloo = absent.Partial(self._gloo, self._rank, self._size, self._here)
+
+    def wait_at_least(self, timeout: timedelta) -> None:
+        """It is never lowered, as a limit for GPUs may be too short here, and the watch finds the hangs."""
+        if timeout > self._timeout:
+            self._timeout = timeout
+            if self._bare_gloo:
+                cuda.set_gloos_timeout(self._bare_gloo, timeout)
 
     def split(self) -> None:
         """ncclCommSplit, which every member must call."""

@@ -1,6 +1,7 @@
 """ProcessGroupNCCL: its operations, and which communicator, stream and Work each one gets."""
 
 import copy
+import itertools
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -18,12 +19,15 @@ from harness._torch.patches.cuda import provide
 from harness._util import frames
 from harness.emulation import devices, flight_recorder, refusals, runtime, shapes, transfers
 from harness.emulation.communicator import Communicator, Transfer
+from harness.emulation.cuda_api import NCCL_VERSION
 from harness.emulation.runtime import native
+from harness.emulation.unsupported import refusing
 
 frames.mark(__file__, frames.Role.NATIVE)
 
 _ROUTES = {"all_reduce": "tree", "barrier": "tree", "send": "pairs", "recv": "pairs"}
 _ROUTES |= dict.fromkeys(("all_to_all", "gather", "scatter"), "all pairs")  # and the rest go round a ring
+_uids = itertools.count()
 Tensors = list[Tensor]
 
 
@@ -73,8 +77,12 @@ class Group:
         self._batch_waits, self._calls, self.splits = False, 0, 0
         waits = [os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT") for prefix in ("TORCH_", "")]
         self._holds_tensors = cuda.MODERN_NCCL or os.environ.get("TORCH_NCCL_AVOID_RECORD_STREAMS") == "1"
-        self._checks_for_nan = os.environ.get("TORCH_NCCL_NAN_CHECK") == "1" and not shapes.is_on
+        self._checks_for_nan = os.environ.get("TORCH_NCCL_NAN_CHECK") == "1"
         self._blocks_host = "1" in waits
+        self.uid, self._extension = next(_uids), timedelta()
+
+    def extend_timeout(self, by: timedelta) -> None:
+        self._extension += by
 
     def _communicator(self, device: int, peer: int | None = None) -> Communicator:
         if (peer, device) not in self._communicators:
@@ -90,6 +98,7 @@ class Group:
     def _issue(self, transfer: Transfer, options: Any = None, peer: int | None = None) -> Any:
         communicator = self._communicator([*transfer.reads, *transfer.writes][0].device.index, peer)
         communicator.name = runtime.listener.name_group(self.description, self._members)
+        communicator.wait_at_least(cuda.timeout_of(self.options) + self._extension)
         communicator.connect(transfer.op, _ROUTES.get(transfer.op, "ring"))
         waits = cuda.MODERN_NCCL and not getattr(options, "asyncOp", True)
         if self._batch is not None:
@@ -102,10 +111,10 @@ class Group:
         self._calls += 1
         timeout = cuda.timeout_of(self.options)
         self._log = self._log or flight_recorder.GroupLog(self, self._members, self._rank, timeout)
-        if self._checks_for_nan:
-            batch = [transfers.checking_for_nan(each) for each in batch]
-        elif shapes.is_on:
+        if shapes.is_on:
             batch = [each if each.start is transfers.to_self else transfers.on_shapes(each) for each in batch]
+        elif self._checks_for_nan:
+            batch = [transfers.checking_for_nan(each) for each in batch]
         ticket, op = communicator.enqueue(batch, self._log.record(batch, batched), waits), batch[0].op
         tensors = [tensor for each in batch for tensor in (*each.reads, *each.writes, *each.scratch)]
         stashes = waits or (self._holds_tensors and op not in ("send", "recv"))
@@ -322,5 +331,7 @@ def install() -> None:
     backend.options = property(lambda self: self.group.options)
     backend.comm_split_count = lambda self: self.group.splits
     backend.perform_nocolor_split = lambda self, device: self.group.take_part_in_split(device)
-    cuda.give_nccl_backend(backend)
+    backend.uid = property(lambda self: self.group.uid)
+    backend.get_build_nccl_version = backend.get_runtime_nccl_version = staticmethod(lambda: NCCL_VERSION)
+    cuda.give_nccl_backend(backend, refusing)
     provide(nccl_is_built=True, nccl_timeout=timedelta(minutes=10))

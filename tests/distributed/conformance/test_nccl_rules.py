@@ -196,6 +196,20 @@ def test_under_a_device_id_a_new_group_needs_even_those_left_out(ranks):
 
 
 @on_two
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="the gloo that stands in for NCCL ignores it")
+@pytest.mark.parametrize("raise_it", ["_set_pg_timeout", "_add_ephemeral_timeout_for_all_pgs"])
+def test_a_raised_timeout_holds_for_a_group_in_use(raise_it):
+    dist.barrier()  # so that they come to the short timeout together
+    dist.all_reduce(values := ones(), group=(group := dist.new_group(timeout=timedelta(seconds=3))))
+    assert values.tolist() == [2]
+    arguments = [group] if raise_it == "_set_pg_timeout" else []
+    getattr(dist.distributed_c10d, raise_it)(timedelta(seconds=60), *arguments)
+    time.sleep(4 * dist.get_rank())
+    dist.all_reduce(values, group=group)
+    assert values.tolist() == [4]
+
+
+@on_two
 def test_a_wait_that_times_out_aborts_the_communicator():
     hosts = dist.new_group(backend="gloo")
     total(group := dist.new_group())
