@@ -12,7 +12,7 @@ from harness.training.pieces import Array, Piece, join
 @dataclass
 class Update:
     record: str
-    """What to call its run."""
+    """What to call its run. The one that a check is about needs no name."""
     tensors: dict[Key, Array] = field(default_factory=dict)
     pieces: dict[Key, dict[int, Piece]] = field(default_factory=dict)
     others: dict[Key, dict[Any, Array]] = field(default_factory=dict)

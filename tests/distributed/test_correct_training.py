@@ -4,6 +4,7 @@ from collections import UserDict
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
 from torch.nn.parallel import DistributedDataParallel
@@ -31,9 +32,22 @@ def fsdp1(model, mesh):
     return FullyShardedDataParallel(model, device_id=harness.device(), use_orig_params=True, **hybrid)
 
 
+def telling_on_rank0(model, max_norm):
+    norm = clip_by(over_the_world)["clip"](model, max_norm)
+    return None if dist.get_rank() else norm
+
+
 CORRECT = {
     "DDP": (REPLICAS, {"parallelize": lambda model, mesh: DistributedDataParallel(model), "seed": None}),
     "FSDP1": (HSDP, {"parallelize": fsdp1, "max_grad_norm": 0.1}),
+    "FSDP1's flat parameters": (
+        FLAT,
+        {
+            "model": lambda: Net(tied=True),
+            "parallelize": lambda model, mesh: FullyShardedDataParallel(model, device_id=harness.device()),
+        },
+    ),
+    "a norm that only rank 0 tells": (FLAT, {"max_grad_norm": 0.1, "clip": telling_on_rank0}),
     "a model on meta": (
         FLAT,
         {"model": lambda: on_meta(nn.Linear, 5, 5), "parallelize": shard_then_initialise},

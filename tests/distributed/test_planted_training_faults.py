@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import harness
 from harness import plan_mesh
+from harness.mesh.gradients import clip_grad_norm
 from harness.mesh.plan import REPLICATE, SHARD, TENSOR
 from tests.support.net import JOB, Net, shard
 
@@ -89,6 +90,10 @@ def clip_by(norm_of):
         return norm
 
     return {"clip": clip, "max_grad_norm": 0.1}
+
+
+def clip_on_rank0(model, max_norm):
+    return None if dist.get_rank() else clip_grad_norm(model.parameters(), max_norm)
 
 
 def over_the_world(squares):
@@ -176,6 +181,20 @@ TRAINING_FAULTS = {
         r"the gradient norm .* 1.414 times as large, which is the square root of the replicate degree",
     ),
     "a norm of one shard": (FLAT, clip_by(torch.sqrt), r"the gradient norm is \S+ on rank 0, but"),
+    "clipping on one replica": (
+        REPLICAS,
+        {"max_grad_norm": 0.1, "clip": clip_on_rank0},
+        "the clipped gradient of first.weight differs from one process on rank 1",
+    ),
+    "masks that differ in a step that changes no weight": (
+        plan_mesh(2, tensor=2),
+        {
+            "model": lambda: Net(nn.Dropout()),
+            "parallelize": last_layer_split(seed_of=dist.get_rank),
+            "optimizer": lambda model: torch.optim.SGD(model.parameters(), lr=0, foreach=False),
+        },
+        "At step 1 .* replicas of the gradient of first.weight differ",
+    ),
     "no clipping": (
         FLAT,
         {"max_grad_norm": 0.1, "clip": lambda model, max_norm: None},

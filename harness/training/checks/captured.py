@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from harness.training.keys import NORM
 from harness.training.layout import Layout
 from harness.training.pieces import Pieces
 from harness.training.rules.rule import Fault, TeamRule, TeamStep
@@ -35,11 +36,13 @@ class Captured:
         self._noted = dict(enumerate(zip(*by_rank, strict=False), self.start))
         self.end = max(self._noted)
 
-    def after(self, step: int, name: str = "the mesh") -> Update:
+    def after(self, step: int, name: str = "") -> Update:
         noted = dict(enumerate(self._noted[step]))
         update = put_together(name, [each.pieces for each in noted.values()])
         update.facts = {rank: each.facts for rank, each in noted.items()}
         for key, pieces in update.pieces.items():
+            if key == NORM:  # a rank need not tell
+                continue
             update.lacking[key] = {
                 rank for rank in noted.keys() - pieces if key.name not in noted[rank].elsewhere
             }
@@ -49,5 +52,5 @@ class Captured:
         """Unless `exact`, tensor-parallel ranks may round what they each work out in their own way."""
         snapshots, layout = {rank: each.snapshot for rank, each in enumerate(self._noted[step])}, Layout()
         layout.learn(snapshots)
-        faults = [fault for rule in rules for fault in rule().step(TeamStep(snapshots, layout, exact))]
-        return min(faults, key=lambda fault: fault.is_effect, default=None)
+        taken = TeamStep(snapshots, layout, exact, gradients_are_final=True)
+        return next((fault for rule in rules for fault in rule().step(taken)), None)

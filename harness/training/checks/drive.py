@@ -100,7 +100,7 @@ class DrivenRun:
         _fail_together(
             chain(
                 structure.placement_problems(wrapped, plan, workload.unsharded),
-                structure.tie_problems(ties, unwrapped(wrapped)),
+                structure.tie_problems(ties, wrapped),
                 structure.optimizer_problems(run.model, run.optimizer),
                 unset_problems(wrapped),
             )

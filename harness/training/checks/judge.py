@@ -16,7 +16,8 @@ from harness.training.checks.subject import Workload
 from harness.training.compare.factors import common_factor, name_factor
 from harness.training.compare.pair import Pair
 from harness.training.keys import BUFFER, CLIPPED, GRADIENT, LOSS, NORM, STATE, WEIGHT, Key
-from harness.training.rules import REPLICA_RULES
+from harness.training.rules.replicas import EqualState, EqualWeights, ReducedGradients
+from harness.training.rules.rule import TeamRule
 from harness.training.update import Update
 
 _OWN_SEEDS = (
@@ -38,7 +39,7 @@ _SPLIT_MATTERS = (
 
 
 def start_problems(run: Captured, built: Update, workload: Workload) -> Iterator[str]:
-    if fault := run.fault(run.start, *REPLICA_RULES, exact=True):
+    if fault := run.fault(run.start, EqualWeights, EqualState, exact=True):
         yield f"{fault}\n{_OWN_SEEDS if workload.seed is None else _ONE_SEED}"
     pair = Pair(built, start := run.after(run.start))
     for key in (key for key in built.tensors if key not in built.others):
@@ -103,9 +104,7 @@ class Judge:
 
         for problem in self._differences(after, expected, LOSS.kind) if replayed else ():
             yield problem + blame_the_model()
-        fault = self.run.fault(step, *REPLICA_RULES, exact=device().type != "cuda")
-        if fault and not fault.is_effect:
-            yield f"{fault}\n{fault.advice}"
+        yield from self._faults(step, ReducedGradients)
         if replayed:
             yield from (
                 problem + blame_the_model() for problem in self._differences(after, expected, GRADIENT)
@@ -116,6 +115,12 @@ class Judge:
                     f"the gradients are {common.ratio:.4g} times as large as in one process (rounding "
                     f"explains {allowed:.1%}). Look for a loss or a gradient that is scaled differently."
                 )
+        else:  # on a GPU the rule goes by norms, which two masks may share
+            lowest = {
+                key: expected[key]._replace(values=gradients[key]) for key in gradients if key in expected
+            }
+            for problem in self._differences(after, lowest, GRADIENT, other="the first rank that holds it"):
+                yield f"{problem}\nTensor-parallel ranks must draw the same mask for what they do not split."
         if self.workload.max_grad_norm is not None:
             told = [NORM.kind] if NORM in after.tensors else []
             yield from self._differences(after, one.expect_clipping(gradients), *told, CLIPPED)
@@ -123,11 +128,16 @@ class Judge:
         yield from self._differences(after, one.expect_update(before.tensors, gradients), WEIGHT, STATE)
         if not ranks:  # else each has buffers of its own
             yield from self._differences(after, expected, BUFFER)
-        if fault:
+        yield from self._faults(step, EqualWeights, EqualState)
+
+    def _faults(self, step: int, *rules: type[TeamRule]) -> Iterator[str]:
+        if fault := self.run.fault(step, *rules, exact=device().type != "cuda"):
             yield f"{fault}\n{fault.advice}"
 
-    def _differences(self, found: Update, expected: Mapping[Key, Expected], *kinds: str) -> Iterator[str]:
-        pair = Pair(Update("one process", {key: each.values for key, each in expected.items()}), found)
+    def _differences(
+        self, found: Update, expected: Mapping[Key, Expected], *kinds: str, other: str = "one process"
+    ) -> Iterator[str]:
+        pair = Pair(Update(other, {key: each.values for key, each in expected.items()}), found)
         for key in pair.keys(*kinds):
             if misfit := pair.missing(key) or pair.misshapen(key):
                 yield misfit

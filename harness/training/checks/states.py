@@ -18,8 +18,9 @@ def state_problems(
     for key in (key for key in keys if key not in varying):
         if fact := pair.difference(key, 0):
             yield fact
-        elif found.dtype(key) != due.dtype(key):
-            yield f"{key} is {found.dtype(key)}, but {due.dtype(key)} in {due.record}."
+        elif ranks := [rank for rank, piece in found.pieces[key].items() if piece.dtype != due.dtype(key)]:
+            dtype = found.pieces[key][ranks[0]].dtype
+            yield f"{key} is {dtype} on {name_ranks(ranks)}, but {due.dtype(key)} in {due.record}."
     for key in varying if same_mesh else ():
         has, had = (_bits(each, key) for each in (found, due))
         if (own_buffers or key.kind != BUFFER) and (

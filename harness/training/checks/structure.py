@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from harness._util.wording import brief, spans
 from harness.mesh.plan import SHARD, TENSOR, MeshPlan
-from harness.training.rank.parts import plain_name, unwrapped
+from harness.training.rank.parts import contents_of, plain_name, unwrapped
 from harness.training.rank.shards import box_of, splits_of
 
 
@@ -44,13 +44,13 @@ def show_group(ranks: list[int]) -> str:
 
 
 def tie_problems(before: list[list[str]], model: torch.nn.Module) -> Iterator[str]:
-    after = {name: names for names in ties_of(model) for name in names}
+    after = {part.name for part in contents_of(model).parts}  # each under one name, even if FSDP1 hides it
     for names in before:
-        if lost := [name for name in names if name not in after]:
-            yield f"The parameter {lost[0]} is gone from the model after sharding."
-        elif apart := [name for name in names if name not in after[names[0]]]:
+        if not (held := [name for name in names if name in after]):
+            yield f"The parameter {names[0]} is gone from the model after sharding."
+        elif len(held) > 1:
             yield (
-                f"{names[0]} and {apart[0]} were one tied weight, and are two after sharding. "
+                f"{held[0]} and {held[1]} were one tied weight, and are two after sharding. "
                 "Tie them before sharding, and keep both in one FSDP unit."
             )
 

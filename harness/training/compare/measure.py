@@ -13,6 +13,8 @@ def distance(found: Array, expected: Array) -> Array:
     """Elementwise. Two NaNs agree, as at a step that a loss scaler skips. One is infinitely far."""
     with np.errstate(invalid="ignore"):
         gap = np.abs(found.astype(np.result_type(found, np.float64)) - expected)
+    if found.dtype.kind in "iu":  # float64 cannot tell large ones apart
+        gap = np.maximum(gap, 1)
     agree = (found == expected) | (np.isnan(found) & np.isnan(expected))
     return np.where(agree, 0.0, np.where(np.isnan(gap), np.inf, gap))
 

@@ -27,6 +27,4 @@ TEAM_RULES: list[type[TeamRule]] = [
     samples.DifferentSamples,
     updates.ChangingWeights,
 ]
-# For the checks that own the loop and its samples, which leaves the other rules nothing to find.
-REPLICA_RULES = replicas.EqualWeights, replicas.EqualSettings, replicas.ReducedGradients, replicas.EqualState
 RULES = {rule.name: rule.holds for rule in (*RANK_RULES, *TEAM_RULES)}

@@ -43,8 +43,10 @@ class _ReplicaRule(TeamRule):
         self, step: TeamStep, key: Key, sides: list[Ranks], advice: str, is_effect: bool = False
     ) -> Fault:
         marks = (step.snapshots[side[0]].marks.get(key) for side in sides)
-        norms = (f"norm {mark.norm:.7g}" if mark else "none" for mark in marks)
+        norms = [f"norm {mark.norm:.7g}" if mark else "none" for mark in marks]
         facts = tuple(f"{name_ranks(side)}: {norm}" for side, norm in zip(sides, norms, strict=True))
+        if len(set(norms)) == 1:
+            facts += ("so they differ in their last bits, their order, their signs or their dtype",)
         first, what = step.snapshots[sides[0][0]], f"replicas of {key} differ"
         return self.fault(first, sum(sides, ()), what, advice, facts=facts, is_effect=is_effect)
 
@@ -107,10 +109,10 @@ class ReducedGradients(_ReplicaRule):
                 yield self.fault(
                     snapshot, [rank], f"FSDP has not reduced all of the gradient of {kept[0]}", advice
                 )
-        is_hidden = any(each.spreads_weights for each in step.snapshots.values())
+        must_agree = step.gradients_are_final or any(each.spreads_weights for each in step.snapshots.values())
         for key in step.keys(GRADIENT):
             # If the results agree by themselves, the optimizer has reduced a copy of it.
-            if (sides := self.sides(step, key)) and (is_hidden or self._has_effect(step, key.name)):
+            if (sides := self.sides(step, key)) and (must_agree or self._has_effect(step, key.name)):
                 yield self.differ(step, key, sides, self._advice(step, key, sides))
 
     def _has_effect(self, step: TeamStep, name: str) -> bool:

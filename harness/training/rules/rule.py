@@ -32,6 +32,7 @@ class TeamStep:
     snapshots: Snapshots
     layout: Layout
     exact: bool  # equal work gives equal bits, as on a CPU
+    gradients_are_final: bool = False  # else an optimizer may yet reduce a copy of them
 
     @cached_property
     def _keys(self) -> list[Key]:

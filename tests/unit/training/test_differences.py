@@ -26,9 +26,13 @@ def pieces(*by_replica):
     ]
 
 
-def pair(by_rank, *measure):
+def put_together(by_rank, name=""):
     noted = [[Noted(Snapshot(1, 0, (), {}, {}, []), each, {}, set())] for each in by_rank]
-    return Pair(Update("one process", {KEY: WHOLE}), Captured(noted).after(0), *measure)
+    return Captured(noted).after(0, name)
+
+
+def pair(by_rank):
+    return Pair(Update("one process", {KEY: WHOLE}), put_together(by_rank))
 
 
 def report(by_rank):
@@ -74,7 +78,25 @@ def test_with_no_allowance_the_last_bit_counts():
 
 
 def test_a_norm_that_no_one_piece_reaches_is_laid_to_those_with_more_than_their_share():
+    a, b = put_together(pieces(WHOLE), "a"), put_together(pieces(WHOLE + np.float32([0, 0.5, 1])), "b")
     assert_expected_inline(
-        pair(pieces(WHOLE + np.float32([0, 0.5, 1])), length).difference(KEY, 1.1),
-        """the gradient of bias differs from one process on rank 1, by 1.12 (rounding explains 1.1). It has norm 3.74166 in one process and 4.38748 in the mesh.""",
+        Pair(a, b, length).difference(KEY, 1.1),
+        """the gradient of bias differs from a on rank 1 of b, by 1.12 (rounding explains 1.1). It has norm 3.74166 in a and 4.38748 in b.""",
+    )
+
+
+def counts(name, *by_rank):
+    key = Key("buffer", "tokens")
+    return put_together([{key: Piece(np.array(each), "torch.int64", (), ())} for each in by_rank], name), key
+
+
+def test_a_rank_that_only_the_first_run_has_is_named_as_its_own():
+    (a, key), (b, _) = counts("a", 3, 1), counts("b", 3)
+    assert Pair(a, b).difference(key, 0) == "the buffer tokens is 1 on rank 1 of a, but 3 in b."
+
+
+def test_large_integers_differ_by_their_last_digit():
+    (a, key), (b, _) = counts("a", 2**60 + 1), counts("", 2**60, 2**60)
+    assert (
+        Pair(a, b).difference(key, 0) == f"the buffer tokens is {2**60} on ranks 0, 1, but {2**60 + 1} in a."
     )
