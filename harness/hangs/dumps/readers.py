@@ -5,7 +5,6 @@ A few hundred bytes of pickle can stand for 2**40 items, and Python hashes or co
 
 import contextlib
 import gc
-import io
 import json
 import multiprocessing
 import os
@@ -91,8 +90,8 @@ def _load(file: Path) -> Any:
     with contextlib.suppress(ValueError):  # the user's own limit is lower
         room = psutil.Process().memory_info().vms + _MEMORY + _MEMORY_FOR_A_BYTE * size
         resource.setrlimit(resource.RLIMIT_AS, (room, resource.getrlimit(resource.RLIMIT_AS)[1]))
-    data = file.read_bytes()
-    return _PlainData(io.BytesIO(data)).load() if data.startswith(pickle.PROTO) else json.loads(data)
+    with file.open("rb") as stream:  # from one that cannot peek, such as BytesIO, pickle is four times slower
+        return _PlainData(stream).load() if stream.peek(1).startswith(pickle.PROTO) else json.load(stream)
 
 
 def _why(error: Exception) -> str:
