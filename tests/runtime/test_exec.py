@@ -86,6 +86,11 @@ def train(rank, turn):
     if rank == 0 and sys.argv[1] == "hang":
         dist.all_reduce(torch.ones(4, device="cuda"))
 
+if sys.argv[1] == "again":  # after a job to which rank 1 never came
+    (turn := multiprocessing.Event()).set()
+    (first := multiprocessing.get_context("fork").Process(target=train, args=(0, turn))).start()
+    first.join()
+    os.remove("store")
 turns = [multiprocessing.Event() for rank in range(2)]
 ranks = [multiprocessing.get_context("fork").Process(target=train, args=each) for each in enumerate(turns)]
 for process in ranks:
@@ -103,6 +108,12 @@ def test_a_rank_that_comes_after_its_peer_has_ended_is_of_the_same_job(script, f
     (job,) = json.loads(Path("r.json").read_text())["jobs"]
     assert (job["ranks"], job["fault"] and job["fault"]["kind"]) == (2, verdict), done.stdout
     assert done.returncode == (1 if verdict else 0)
+
+
+def test_a_new_process_does_not_take_an_empty_seat_in_an_earlier_job(script):
+    script.write_text(LATE)
+    done = mesh_harness("exec", "--timeout=60", "--", "python", script, "again")
+    assert "Job 2, train.py: 2 ranks on 1 node: no fault found" in done.stdout
 
 
 def test_spawned_ranks_pass_and_the_commands_own_status_is_passed_on():

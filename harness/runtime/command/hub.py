@@ -148,7 +148,7 @@ class _Hub:
             job = next((job for job in self._running if job.has_room_for(message)), None) or self._open(
                 message
             )
-            job.members[message.rank] = member = Member(message, channel)
+            job.admit(member := Member(message, channel))
             self._seats[channel] = job, member
             channel.send_if_room(Seat(job.name, job.options))
         elif seat := self._seats.get(channel):

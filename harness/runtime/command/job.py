@@ -53,14 +53,18 @@ class Job:
         self._folder, self._caller = folder, caller
         self._events: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._outlived_by: set[int] = set()  # the processes that ran when a member last left
+        self._may_come: set[int] = set()  # the processes that ran when the last member came
 
     def has_room_for(self, join: Join) -> bool:
-        """A quick rank may leave before a slow one comes. A process born after that is of the next job."""
+        """A quick rank may leave before a slow one comes. A process born since then is of the next job."""
         is_alive = any(member.left_at == math.inf for member in self.members.values())
-        is_its_time = (is_alive or join.pid in self._outlived_by) and not self.outcome.done()
+        is_its_time = (is_alive or join.pid in self._may_come) and not self.outcome.done()
         is_its_world = join.world is not None and join.world == self.world
         return is_its_world and join.rank not in self.members and is_its_time
+
+    def admit(self, member: Member) -> None:
+        """It waits for its seat, so no launcher can have gone on to another job yet."""
+        self.members[member.join.rank], self._may_come = member, set(psutil.pids())
 
     def tell(self, rank: int, message: object) -> None:
         member = self.members.get(rank)
@@ -105,8 +109,6 @@ class Job:
     def lose(self, member: Member) -> None:
         """Its connection has closed."""
         member.left_at, rank = clock.monotonic(), member.join.rank
-        if len(self.members) < self.options.world_size:
-            self._outlived_by = set(psutil.pids())
         if member.done:
             return
         if (dump := self._dump(member)).startswith("Fatal Python error: "):
