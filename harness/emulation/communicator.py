@@ -154,7 +154,7 @@ class Communicator:
         return ticket
 
     def flush(self) -> None:
-        if self._tickets:
+        if self._tickets and not self.aborted:
             self._tickets[-1].block_host()
 
     def abort(self) -> None:

@@ -111,11 +111,22 @@ class Group:
         self._calls += 1
         timeout = cuda.timeout_of(self.options)
         self._log = self._log or flight_recorder.GroupLog(self, self._members, self._rank, timeout)
+        fails_at_once = False
         if shapes.is_on:
             batch = [each if each.start is transfers.to_self else transfers.on_shapes(each) for each in batch]
         elif self._checks_for_nan:
-            batch = [transfers.checking_for_nan(each) for each in batch]
+            # On an idle stream the check runs at once, so the call itself meets its error.
+            is_idle = native.is_idle(torch.cuda.current_stream(communicator.stream.device))
+            fails_at_once = is_idle and any(
+                transfers.gives_nan(each.op, each.reads, each.writes) for each in batch
+            )
+            batch = [transfers.checking_for_nan(each, runtime.current_line()) for each in batch]
         ticket, op = communicator.enqueue(batch, self._log.record(batch, batched), waits), batch[0].op
+        if fails_at_once:
+            try:
+                ticket.block_host()
+            finally:  # as the watchdog would, so that `destroy_process_group` does not raise it again
+                communicator.abort()
         tensors = [tensor for each in batch for tensor in (*each.reads, *each.writes, *each.scratch)]
         stashes = waits or (self._holds_tensors and op not in ("send", "recv"))
         for tensor in () if stashes else tensors:

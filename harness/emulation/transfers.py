@@ -14,7 +14,7 @@ from torch import Tensor
 
 from harness._util import timing
 from harness.emulation.communicator import Transfer
-from harness.emulation.runtime import native
+from harness.emulation.runtime import Line, native
 
 _Op: Any = dist.ReduceOp.RedOpType
 Tensors = list[Tensor]
@@ -166,13 +166,16 @@ def with_own_messages_paired(batch: list[Transfer], rank: int) -> list[Transfer]
     return [each for each in batch if not any(each is mine for mine in own)] + copies
 
 
-def checking_for_nan(transfer: Transfer) -> Transfer:
+def gives_nan(op: str, reads: Sequence[Tensor], writes: Sequence[Tensor]) -> bool:
     """TORCH_NCCL_NAN_CHECK looks at what a rank gives, and not at what it is about to receive."""
+    given = reads or (writes if op in ("all_reduce", "reduce") else [])
+    return any(each.is_floating_point() and native.on_host(each).isnan().any() for each in given)
 
+
+def checking_for_nan(transfer: Transfer, line: Line) -> Transfer:
     def start(gloo: Any, reads: Tensors, writes: Tensors) -> Any:
-        given = reads or (writes if transfer.op in ("all_reduce", "reduce") else [])
-        if any(each.is_floating_point() and each.isnan().any() for each in given):
-            raise RuntimeError("TORCH_NCCL_NAN_CHECK found a NaN in its input")
+        if gives_nan(transfer.op, reads, writes):
+            raise RuntimeError(f"TORCH_NCCL_NAN_CHECK found a NaN in its input, at {line}")
         return transfer.start(gloo, reads, writes)
 
     return transfer._replace(start=start)

@@ -1,5 +1,6 @@
 """What popular stacks use beside torch's operators: Triton, DataParallel, the profiler and NVML."""
 
+import os
 from importlib import import_module
 
 import pytest
@@ -71,10 +72,30 @@ def test_nccls_nan_check_fails_a_call_that_gives_one(monkeypatch):
     group = dist.new_group()
     dist.all_reduce(values := ones(2), group=group)
     assert values.sum() == 2
-    dist.all_reduce(values * torch.nan, group=group)
     with pytest.raises(dist.DistBackendError, match="found a NaN"):
+        dist.all_reduce(values * torch.nan, group=group)
+    dist.destroy_process_group(group)
+    with pytest.raises(dist.DistBackendError, match="found a NaN"):  # as on CUDA, the error stays
         torch.cuda.synchronize()
     import_module("harness.emulation.runtime").native.forget_error()
+
+
+def test_the_nan_check_holds_up_no_call_and_names_its_line():
+    def program():
+        os.environ["TORCH_NCCL_NAN_CHECK"] = "1"
+        group, values, side = dist.new_group(), ones(2), dist.new_group(backend="gloo")
+        dist.all_reduce(values, group=group)
+        torch.cuda.synchronize()
+        if dist.get_rank():
+            dist.barrier(side)
+        dist.all_reduce(values.fill_(torch.inf if dist.get_rank() else -torch.inf), group=group)
+        dist.all_reduce(values, group=group, async_op=True).wait()  # the sum is still under way on rank 0
+        if not dist.get_rank():
+            dist.barrier(side)
+        torch.cuda.synchronize()
+
+    with pytest.raises(dist.DistBackendError, match=r"found a NaN in its input, at .*test_libraries.py:\d+"):
+        harness.run(program, world_size=2, backend="emulated")
 
 
 @pytest.mark.world_size(1, backend="emulated")

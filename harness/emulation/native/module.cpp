@@ -117,6 +117,11 @@ void bind_device(py::module_& module) {
   module.def("synchronize", [] { guard.synchronizeDevice(active_device); }, Released());
   module.def(
       "catch_up", [](Stream stream) { block_host(clock_of(stream), Sync::kStream, true); }, Released());
+  module.def("is_idle", [](Stream stream) {
+    Clock clock = clock_of(stream);
+    Lock lock(state);
+    return has_finished(clock);
+  });
   module.def("sleep", [] { locked([] { launch(queue_of(current_stream(active_device))); }); });
   module.def("default_generator", [](int device) { return default_generator(device); });
   module.def("draw_seed", &draw_seed);
@@ -166,11 +171,13 @@ void bind_nccl(py::module_& module) {
       .def(py::init<const Ticket&, Stream, Tensors, Tensors, bool, bool>());
   py::class_<NcclOptions, c10d::Backend::Options, c10::intrusive_ptr<NcclOptions>>(module, "Options")
       .def(py::init());
+  auto make = [](py::object store, int rank, int size, py::object options) {
+    return c10::make_intrusive<Nccl>(rank, size, python("make_group")(store, rank, size, options));
+  };
   py::class_<Nccl, c10d::Backend, c10::intrusive_ptr<Nccl>>(module, "ProcessGroupNCCL")
-      .def(py::init([](py::object store, int rank, int size, py::object options) {
-             return c10::make_intrusive<Nccl>(rank, size, python("make_group")(store, rank, size, options));
-           }),
-           py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("options") = py::none())
+      .def(py::init(make), py::arg("store"), py::arg("rank"), py::arg("size"),
+           py::arg("options") = py::none())
+      .def(py::init(make), py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("timeout"))
       .def_readonly("group", &Nccl::group);
   module.def("is_dense", [](const Tensor& t) { return t.is_non_overlapping_and_dense(); });
   module.def("is_contiguous", [](const Tensor& t) { return t.is_contiguous(t.suggest_memory_format()); });
