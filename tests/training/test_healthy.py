@@ -68,6 +68,21 @@ def steps_that_a_scaler_skips():
         optimizer.zero_grad()
 
 
+def notes_in_the_optimizers_group():
+    optimizer = adam(model := ddp())
+    train(
+        model,
+        optimizer,
+        before_step=lambda step: optimizer.param_groups[0].update(seen=step + dist.get_rank()),
+    )
+
+
+def groups_in_each_ranks_own_order():
+    layers = (model := ddp()).module
+    groups = [{"params": layers[0].parameters(), "lr": 0.01}, {"params": layers[2].parameters(), "lr": 0.02}]
+    train(model, torch.optim.Adam(groups[::-1] if dist.get_rank() else groups))
+
+
 def an_optimizer_for_each_layer():
     model = ddp()
     second = torch.optim.SGD(model.module[2].parameters(), lr=0.1)
@@ -201,6 +216,8 @@ HEALTHY = [
     accumulation,
     frozen_and_unused_layers,
     steps_that_a_scaler_skips,
+    notes_in_the_optimizers_group,
+    groups_in_each_ranks_own_order,
     an_optimizer_for_each_layer,
     a_generator_and_a_critic,
     zero,

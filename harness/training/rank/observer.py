@@ -293,7 +293,7 @@ class Observer(Interceptor):
             site_of(sys._getframe()),
             self._marks,
             roles,
-            tensors.settings(step.optimizer),
+            tensors.declared_settings(step.optimizer),
             family=step.family() if is_new else (),
             joins=history.joins,
             drawn=drawn,

@@ -54,6 +54,15 @@ def settings(optimizer: torch.optim.Optimizer) -> Settings:
     ]
 
 
+def declared_settings(optimizer: torch.optim.Optimizer) -> Settings:
+    """Without the notes that a program keeps in a group, such as a rank's own loss, if they can be told."""
+    declared = getattr(optimizer, "defaults", None)  # a wrapper may skip Optimizer.__init__
+    return [
+        {name: value for name, value in group.items() if not declared or name in declared or name == "lr"}
+        for group in settings(optimizer)
+    ]
+
+
 def plain_value(setting: Any) -> Any:
     """As JSON can hold it."""
     if isinstance(setting, list | tuple):

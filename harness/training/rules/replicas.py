@@ -174,6 +174,9 @@ class EqualSettings(TeamRule):
                 yield from self._compare(step.among(ranks))
 
     def _compare(self, snapshots: dict[int, Snapshot]) -> Iterator[Fault]:
+        in_any_order = {rank: repr(sorted(map(repr, each.settings))) for rank, each in snapshots.items()}
+        if len(alike(in_any_order)) == 1:  # groups that are made from a set come in each rank's own order
+            return
         first = next(iter(snapshots.values()))
         for index, settings in enumerate(first.settings):
             for name in settings:
