@@ -187,8 +187,17 @@ def test_the_users_sitecustomize_path_and_stdin_work_and_torch_is_not_imported(t
     )
 
 
-def test_a_timeout_names_the_line(script):
-    script.write_text("import time, torch\ntime.sleep(600)  # sleeps\n")
+RESTORES_SIGNALS = """
+import signal, time, torch
+for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:  # as Lightning does after `fit`
+    if (handler := signal.getsignal(number)) is not None:
+        signal.signal(number, handler)
+time.sleep(600)  # sleeps
+"""
+
+
+def test_a_timeout_names_the_line_even_after_the_signals_were_restored(script):
+    script.write_text(RESTORES_SIGNALS)
     done = mesh_harness("exec", "--timeout=12", "--", "python", script)
     assert done.returncode == 1 and "RunTimeout" in done.stdout and marked(script, "sleeps") in done.stdout
 

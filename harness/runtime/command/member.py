@@ -23,7 +23,8 @@ from harness.intercept import groups, tap
 from harness.runtime import backends, nodes
 from harness.runtime.command import FOLDER, exits
 from harness.runtime.local.wire import Channel, Outbox
-from harness.runtime.messages import STACK_SIGNAL, Done, Join, Seat, StateRequest
+from harness.runtime.messages import Done, Join, Seat, StateRequest
+from harness.runtime.rank import stacks
 from harness.runtime.rank.agent import Agent
 
 _FOLDER = Path(os.environ.get(FOLDER, ""))
@@ -81,7 +82,7 @@ def _command_line() -> str:
 def _leave_stacks() -> None:
     """Where the hub finds them, after a crash or when it asks."""
     file = os.open(_FOLDER / f"stack-{os.getpid()}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    faulthandler.register(STACK_SIGNAL, file)
+    stacks.write_on_request(file)
     if not faulthandler.is_enabled():
         faulthandler.enable(file)
 

@@ -19,7 +19,7 @@ from harness.runtime.local import lifeline
 from harness.runtime.local.output import Labeller
 from harness.runtime.local.server_pool import Server, start_message
 from harness.runtime.local.wire import Channel
-from harness.runtime.messages import Died, Exited, Forked, Job, StateRequest
+from harness.runtime.messages import STACK_SIGNAL, Died, Exited, Forked, Job, StateRequest
 
 Events = list[tuple[int, Any]]
 
@@ -167,7 +167,7 @@ class LocalRanks:
         pids = {rank: process.pid for rank, process in found.items() if process.pid and not process.exited}
         for pid in pids.values():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGUSR2)
+                os.kill(pid, STACK_SIGNAL)
         clock.sleep(timing.STACK_DUMP if pids else 0)
         return {rank: _stack(self._ranks[rank]) for rank in pids}
 

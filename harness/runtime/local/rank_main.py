@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import os
 import pickle
-import signal
 import sys
 from datetime import timedelta
 from importlib import import_module
@@ -23,7 +22,7 @@ from harness.runtime import backends
 from harness.runtime.local import rank_coverage, sources
 from harness.runtime.local.wire import Channel, Outbox
 from harness.runtime.messages import Job
-from harness.runtime.rank import exiting
+from harness.runtime.rank import exiting, stacks
 from harness.runtime.rank.agent import Agent
 
 _UNSEEDED = torch.initial_seed()
@@ -39,7 +38,7 @@ def prepare() -> None:
 def main(channel: Channel, job: Job, crash_log: int, listener: int, gate_table: int) -> None:
     rank, options = int(os.environ["RANK"]), job.options
     faulthandler.enable(crash_log)
-    faulthandler.register(signal.SIGUSR2, crash_log)
+    stacks.write_on_request(crash_log)
     _become_a_fresh_process(job)
     outbox = Outbox(channel)
     backends.named(job.backend).set_up(options, outbox.send)
