@@ -31,7 +31,7 @@ CLASSES = {
         "NcclProcessGroupWithDispatchedCollectivesTests"
     },
 }
-SECONDS = 15
+SECONDS = {"cuda": 15, "nccl": 60}  # one of NCCL's tests fills 2 GB on each rank
 
 
 def outcome(test):
@@ -43,14 +43,14 @@ def outcome(test):
     return "skipped" if result.skipped else "passed"
 
 
-def in_a_fork(test):
+def in_a_fork(test, seconds):
     from harness.emulation import process
     from harness.emulation.findings import Reporter
 
     with tempfile.TemporaryFile("a+", buffering=1) as said:
         if not (child := os.fork()):
             os.setsid()
-            signal.alarm(SECONDS)
+            signal.alarm(seconds)
             reporter = Reporter(
                 lambda it: it.name == "StreamRace" and print("failed", it.what, file=said), "error"
             )
@@ -83,7 +83,7 @@ def main(source, kind, part=""):
                 getattr(import_module(module), name)
             ):
                 if part in test.id():
-                    counts[(found := in_a_fork(test)).split()[0]] += 1
+                    counts[(found := in_a_fork(test, SECONDS[kind])).split()[0]] += 1
                     print(test.id(), found, flush=True)
     print(dict(counts))
 
