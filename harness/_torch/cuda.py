@@ -75,7 +75,7 @@ def set_timeout(options: Any, timeout: timedelta) -> None:
 
 
 def set_gloos_timeout(gloo: Any, timeout: timedelta) -> None:
-    """For the calls that follow. torch 2.7 ignores it."""
+    """For the calls that follow. Before 2.9, torch ignores it."""
     gloo._set_default_timeout(timeout)
 
 

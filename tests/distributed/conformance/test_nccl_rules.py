@@ -196,7 +196,7 @@ def test_under_a_device_id_a_new_group_needs_even_those_left_out(ranks):
 
 
 @on_two
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="the gloo that stands in for NCCL ignores it")
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="the gloo that stands in for NCCL ignores it")
 @pytest.mark.parametrize("raise_it", ["_set_pg_timeout", "_add_ephemeral_timeout_for_all_pgs"])
 def test_a_raised_timeout_holds_for_a_group_in_use(raise_it):
     dist.barrier()  # so that they come to the short timeout together
