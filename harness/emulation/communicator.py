@@ -18,7 +18,7 @@ from harness._torch import cuda
 from harness._util import timing
 from harness.emulation import absent, devices, graphs, models, runtime
 from harness.emulation.runtime import Collective, StreamOwner, native
-from harness.emulation.workers import run_later
+from harness.emulation.workers import run_later, wait_for_gloo
 
 _now = partial(time.monotonic)  # apart from the tests' mocks
 _living: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
@@ -175,7 +175,7 @@ def abort_on(stream_id: int) -> None:
 def _run(starts: Sequence[Callable[[], Any]], what: str, done: Callable[[], None] | None) -> None:
     try:
         for work in filter(None, [start() for start in starts]):
-            work.wait()
+            wait_for_gloo(work)
     except RuntimeError as error:
         raise RuntimeError(f"NCCL's {what}: {error}") from None
     if done:

@@ -15,6 +15,7 @@ from torch import Tensor
 from harness._util import timing
 from harness.emulation.communicator import Transfer
 from harness.emulation.runtime import Line, native
+from harness.emulation.workers import wait_for_gloo
 
 _Op: Any = dist.ReduceOp.RedOpType
 Tensors = list[Tensor]
@@ -54,7 +55,7 @@ def _reduced(gloo: Any, values: Tensor, op: Any) -> Tensor:
     elif kind == _Op.AVG and values.is_floating_point():
         values.div_(gloo.size())
     options.reduceOp = dist.ReduceOp(_Op.SUM if kind in (_Op.AVG, _Op.PREMUL_SUM) else kind)
-    gloo.allreduce([values], options).wait()
+    wait_for_gloo(gloo.allreduce([values], options))
     if kind == _Op.AVG and not values.is_floating_point():
         values.div_(gloo.size(), rounding_mode="trunc")
     return values
@@ -92,7 +93,7 @@ def all_gather_into(gloo: Any, reads: Tensors, writes: Tensors) -> Any:
 def exchange(sent: Sequence[int], expected: Sequence[int], gloo: Any, data: Tensor) -> Tensor:
     """Sizes are in bytes, by member."""
     received = data.new_empty(sum(expected))
-    gloo.alltoall_base(received, data, list(expected), list(sent), dist.AllToAllOptions()).wait()
+    wait_for_gloo(gloo.alltoall_base(received, data, list(expected), list(sent), dist.AllToAllOptions()))
     return received
 
 

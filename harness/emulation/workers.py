@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from harness._util import timing
 from harness.emulation.runtime import native
@@ -40,6 +41,15 @@ def run_now(name: str, device: torch.device, work: Callable[[], tuple[Any, Any, 
         native.set_inside_kernel(was_inside)
     native.enqueue(stream, name, reads, writes).finish("")
     return result
+
+
+def wait_for_gloo(work: Any) -> None:
+    """If gloo's thread dropped the Work last, it would free its tensors, which at exit aborts the process."""
+    try:
+        work.wait()
+    finally:
+        if isinstance(work, dist.Work):
+            native.wait_until_sole_owner(work)
 
 
 def _serve(number: int) -> None:

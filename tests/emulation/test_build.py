@@ -81,3 +81,32 @@ def test_a_process_may_exit_with_work_queued_as_the_self_test_does():
     build.ensure(print)
     result = subprocess.run([sys.executable, "-c", EXITS_WITH_WORK_QUEUED], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+FREES_WITH_GLOO_LATE = """
+import os, threading, weakref, torch, torch.distributed as dist, harness.emulation.process
+harness.emulation.process.install()
+from harness.emulation import transfers
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+dist.barrier()
+for task in set(map(int, os.listdir("/proc/self/task"))) - {each.native_id for each in threading.enumerate()}:
+    os.sched_setscheduler(task, os.SCHED_IDLE, os.sched_param(0))
+flat, freed_by = transfers._flat, set()
+def followed(tensor):
+    weakref.finalize(view := flat(tensor), lambda: freed_by.add(threading.current_thread().name))
+    return view
+transfers._flat = followed
+for _ in range(30):
+    dist.all_reduce(torch.ones(2, device="cuda"))
+    dist.all_to_all_single(torch.ones(2, device="cuda"), torch.ones(2, device="cuda"))
+    dist.broadcast(torch.ones(2, device="cuda"), 0)
+    torch.cuda.synchronize()
+print(*freed_by, sep=",")
+"""
+
+
+def test_no_thread_of_gloo_frees_a_tensor_which_at_exit_would_abort():
+    build.ensure(print)
+    result = subprocess.run([sys.executable, "-c", FREES_WITH_GLOO_LATE], capture_output=True, text=True)
+    assert result.stdout == "mesh-harness GPU\n", result.stderr

@@ -183,6 +183,11 @@ void bind_nccl(py::module_& module) {
   module.def("is_contiguous", [](const Tensor& t) { return t.is_contiguous(t.suggest_memory_format()); });
   module.def("new_stream", [](int device) { return new_stream(device); });
   module.def("wait", [](Work& work) { work.wait(kNoTimeout); });  // past any tap on Work.wait
+  auto wait_until_sole_owner = [](c10d::Work& work) {
+    while (c10::raw::intrusive_ptr::use_count(&work) > 1)
+      std::this_thread::sleep_for(std::chrono::microseconds(1));
+  };
+  module.def("wait_until_sole_owner", wait_until_sole_owner, Released());
   module.def("follow", [](Stream stream, Stream leader) { make_wait(stream, clock_of(leader)); });
   module.def("enqueue", &enqueue, Released());
   module.def("on_host", [](const Tensor& tensor) { return c10::InferenceMode(false), on_host(tensor); });
