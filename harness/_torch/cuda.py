@@ -83,7 +83,7 @@ def give_nccl_backend(backend: Any, refusing: Callable[[str], object]) -> None:
     """`backend.group` does the work. This adds the private methods that c10d calls on its own class."""
     backend._is_initialized = lambda self: self.group.is_connected()
     backend._group_start = backend._group_end = lambda self: None
-    backend._set_default_timeout = lambda self, timeout: set_timeout(self.group.options, timeout)
+    backend._set_default_timeout = lambda self, timeout: self.group.set_timeout(timeout)
     backend._add_ephemeral_timeout = lambda self, timeout: self.group.extend_timeout(timeout)
     for name in "_comm_ptr", "_start_time_estimate", "register_mem_pool":
         setattr(backend, name, refusing(f"ProcessGroupNCCL.{name}"))

@@ -81,6 +81,9 @@ class Group:
         self._blocks_host = "1" in waits
         self.uid, self._extension = next(_uids), timedelta()
 
+    def set_timeout(self, timeout: timedelta) -> None:
+        cuda.set_timeout(self.options, timeout)
+
     def extend_timeout(self, by: timedelta) -> None:
         self._extension += by
 

@@ -140,7 +140,9 @@ struct Nccl final : c10d::Backend {
   WorkPtr recv(Tensors& tensors, int peer, int) override { return call("recv", tensors, peer); }
   WorkPtr barrier(const c10d::BarrierOptions& options) override { return call("barrier", options); }
 
-  // Before these two were virtual, torch made a split group in Python.
+  // Before these were virtual, torch set timeouts and made a split group in Python.
+  void setTimeout(std::chrono::milliseconds timeout) { call<void>("set_timeout", timeout); }
+  void addEphemeralTimeout(const std::chrono::milliseconds& by) { call<void>("extend_timeout", by); }
   c10::intrusive_ptr<Options> getBackendOptions() {
     return call<c10::intrusive_ptr<Options>>("copy_options");
   }
