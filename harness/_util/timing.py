@@ -85,6 +85,7 @@ READ_A_BYTE = 5e-7 * SCALE  # more, which is 30 times what a real one takes
 # The emulated GPU
 KERNEL_WAITS = 0.3  # for a collective's result; then the host runs on, as a GPU's does, at twice the cost
 SPIN_AFTER = 0.1  # a first use that waits longer burns CPU time, as NCCL's does
+ALLOCATOR_PAUSE = 2 * SCALE  # at the most, in case the watch itself needs the thread that it pauses
 STREAM_IDLE = 5.0  # until a stream's thread ends
 STREAM_EXIT = 2 * SCALE  # at exit, queued work that takes longer is taken to be stuck
 LATE_RECEIVE = 20 * SCALE  # at exit, for small sends that NCCL would have left in the peer's buffer

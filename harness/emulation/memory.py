@@ -12,6 +12,7 @@ import torch
 
 from harness._torch import cuda
 from harness._torch.patches.cuda import provide
+from harness._util import timing
 from harness._util.wording import in_units
 from harness.emulation import devices, graphs, snapshots
 from harness.emulation.models import MIB
@@ -40,6 +41,16 @@ oom_observers: list[Callable[..., None]] = []
 
 def stat(device: int, name: str) -> Any:
     return native.allocator(device).stat(STATS.index(name), 0)
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Nothing is allocated or counted meanwhile, so a tensor that is freed late adds to no peak."""
+    native.pause_allocator(timing.ALLOCATOR_PAUSE)
+    try:
+        yield
+    finally:
+        native.pause_allocator(0)
 
 
 def _stats(device: int) -> dict[str, Any]:

@@ -6,6 +6,9 @@ import os
 import pickle
 import re
 import resource
+import threading
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +17,9 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import harness
+from harness.hangs.rank import threads
+from harness.runtime.messages import StateRequest
+from harness.runtime.rank import agent
 from tests.support.commands import marked, mesh_harness
 from tests.support.programs import assert_names_its_lines, ones
 
@@ -88,6 +94,34 @@ def test_shapes_alone_cost_the_host_nothing(ranks):
 
     ((allocated, kibibytes),) = ranks.run(program, world_size=1, **SHAPES)
     assert allocated > 48 * 2**30 and kibibytes < 300_000
+
+
+@pytest.mark.parametrize("allocates_first", [True, False])
+def test_a_frame_that_the_watch_holds_adds_no_memory(ranks, allocates_first):
+    def program():
+        holds_frames = threading.Event()
+
+        def slow_site(frame):
+            holds_frames.set()
+            time.sleep(0.2)
+            return ()
+
+        def with_a_temporary():
+            temporary = ones(MIB)
+            watch.start()
+            holds_frames.wait()
+            return temporary.nbytes
+
+        watch = threading.Thread(target=agent.current.answer, args=[StateRequest()])
+        with mock.patch.object(threads, "site_of", slow_site):
+            size = with_a_temporary()
+            if allocates_first:
+                ones(MIB)
+            found = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated() / size
+            watch.join()
+        return found
+
+    assert ranks.run(program, **ALONE) == [(0, 1)]
 
 
 def test_one_rank_alone_takes_the_memory_that_it_does_among_all(ranks):

@@ -103,6 +103,16 @@ inline void release(void* context) {
 
 inline Block* block_of(const Storage& storage) { return storage.data_ptr().cast_context<Block>(&release); }
 
+inline std::atomic<std::chrono::steady_clock::time_point> paused_until;  // see `paused` in memory.py
+
+inline void wait_while_paused() {
+  auto is_paused = [] { return std::chrono::steady_clock::now() < paused_until.load(); };
+  if (!is_paused()) return;
+  std::optional<py::gil_scoped_release> without_gil;
+  if (PyGILState_Check()) without_gil.emplace();
+  while (is_paused()) std::this_thread::sleep_for(std::chrono::microseconds(200));
+}
+
 using Reservation = std::unique_ptr<Block, void (*)(void*)>;
 
 // Device memory with no data behind it yet.
@@ -113,6 +123,7 @@ inline Reservation reserve(size_t bytes, DeviceIndex device, const Site& site) {
     py::gil_scoped_acquire gil;
     python("first_use")(int(device), to_python(site));
   }
+  wait_while_paused();
   Lock lock(state);
   Allocator& allocator = allocator_of(device);
   block->home = queue_of(current_stream(device)), allocator.site = site;

@@ -108,8 +108,13 @@ inline void bind_allocator(py::module_& module) {
       .def_readwrite("retries", &Allocator::retries)
       .def_readwrite("ooms", &Allocator::ooms);
   module.def(
-      "allocator", [](int device) { return locked([&] { return &allocator_of(device); }); },
+      "allocator",
+      [](int device) { return wait_while_paused(), locked([&] { return &allocator_of(device); }); },
       py::return_value_policy::reference);
+  module.def("pause_allocator", [](double seconds) {
+    using namespace std::chrono;
+    paused_until = steady_clock::now() + duration_cast<steady_clock::duration>(Seconds(seconds));
+  });
   module.def("set_allocator", [](bool expandable, int64_t large_segment, int64_t max_split,
                                  int64_t max_rounding, double collect_above, std::vector<int64_t> divisions) {
     Lock lock(state);

@@ -45,6 +45,11 @@ class Emulated(Nccl):
         reporter = Reporter(tell, settings.stream_races, settings.ignore_race)
         process.configure(count, reporter, settings, os.environ.get("MESH_HARNESS_NODE_FOLDER"))
 
+    def pause_allocator(self) -> AbstractContextManager[None]:
+        from harness.emulation import memory
+
+        return memory.paused()
+
     def peak_memory(self) -> Usage | None:
         from harness.emulation import peaks
 

@@ -38,5 +38,8 @@ class Gloo:
     def abort(self) -> None:
         pass
 
+    def pause_allocator(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def flight_record(self) -> None:
         pass

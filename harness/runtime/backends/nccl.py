@@ -76,6 +76,9 @@ class Nccl:
 
         c10d.abort_every_group()
 
+    def pause_allocator(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def flight_record(self) -> dict[str, Any] | None:
         from harness._torch import compat
 

@@ -58,5 +58,8 @@ class Backend(Protocol):
     def abort(self) -> None:
         """On a rank, from another thread: break off the waits that closing the sockets does not end."""
 
+    def pause_allocator(self) -> AbstractContextManager[None]:
+        """On a rank, while the watch holds the program's frames, and so their tensors."""
+
     def flight_record(self) -> dict[str, Any] | None:
         """On a rank: the backend's own record of recent calls."""

@@ -160,7 +160,9 @@ class Agent:
     def answer(self, request: StateRequest) -> None:
         if request.flight_recorder and (dump := self.backend.flight_record()):
             self._send(FlightRecord(dump))
-        self._send(self._examiner.state(self._ended, self._finished))
+        with self.backend.pause_allocator():
+            state = self._examiner.state(self._ended, self._finished)
+        self._send(state)
 
     def fail(self, failure: Failed) -> None:
         self._failed = failure.early_end.value if failure.early_end else "failed"
